@@ -1,0 +1,1 @@
+"""Commands. Importing them does not import torch."""
