@@ -1,0 +1,106 @@
+"""Between a model's live weights and the files that stock transformers and PEFT read."""
+
+import json
+from pathlib import Path
+
+import torch
+from safetensors.torch import load_file
+from torch import nn
+from transformers import PreTrainedModel
+
+from .. import ranks
+from ..sharding.layout import Layout, ShardedLayout
+from ..structure import first_names, has_adapters, named_tensors
+
+Tensors = dict[str, torch.Tensor]
+
+
+def _outline(model: nn.Module, layout: Layout) -> Tensors:
+    """The model's state dict with no values, one stand-in per tensor so that ties show."""
+    tensors = named_tensors(model)
+    first = first_names(tensors)
+    stand_ins = {
+        name: torch.empty(layout.shape(name, tensors[name]), dtype=tensors[name].dtype, device="meta")
+        for name in first.values()
+    }
+    keys = layout.state_keys if isinstance(layout, ShardedLayout) else model.state_dict()
+    return {key: stand_ins[first[key]] for key in keys if key in first}
+
+
+def _adapter_keys(model: nn.Module, outline: Tensors) -> dict[str, dict[str, str]]:
+    """For each adapter, the key in PEFT's file of each tensor that it stores unchanged."""
+    from peft import get_peft_model_state_dict
+
+    names = {id(stand_in): name for name, stand_in in reversed(outline.items())}
+    prefix = "base_model.model." if isinstance(model, PreTrainedModel) else ""
+    return {
+        adapter: {
+            prefix + key: names[id(value)]
+            for key, value in get_peft_model_state_dict(model, dict(outline), adapter).items()
+            if id(value) in names
+        }
+        for adapter in model.peft_config
+    }
+
+
+def gather_state_dict(model: nn.Module, layout: ShardedLayout, keep: bool) -> Tensors:
+    """The whole state dict on the host, for the ranks that `keep` it. Under adapters the base has no values."""
+    layout.settle(model)
+    outline, tensors = _outline(model, layout), named_tensors(model)
+    first = first_names(tensors)
+    wanted = list(outline)
+    if has_adapters(model):
+        with ranks.together():
+            stored = _adapter_keys(model, outline).values() if ranks.rank() == 0 else ()
+        wanted = ranks.from_rank_zero([*layout.trainable, *(name for keys in stored for name in keys.values())])
+    values = {}
+    for name in dict.fromkeys(first[key] for key in wanted):
+        whole = layout.read(name, tensors[name])
+        if keep:
+            values[name] = whole.cpu()
+    return {key: values.get(first[key], stand_in) for key, stand_in in outline.items()}
+
+
+def weight_files(folder: Path) -> list[Path]:
+    index = folder / "model.safetensors.index.json"
+    if index.exists():
+        return [folder / name for name in sorted(set(json.loads(index.read_bytes())["weight_map"].values()))]
+    return [path for path in [folder / "model.safetensors"] if path.exists()]
+
+
+def load_weights(model: nn.Module, layout: Layout, folder: Path) -> None:
+    """Rank 0 reads a saved model or adapter, and every rank takes its share."""
+    layout.settle(model)
+    sources: Tensors = {}
+    with ranks.together():
+        if ranks.rank() == 0:
+            sources = _read(model, layout, folder)
+    layout.load(model, sources)
+
+
+def _read(model: nn.Module, layout: Layout, folder: Path) -> Tensors:
+    outline, tensors = _outline(model, layout), named_tensors(model)
+    saved: Tensors = {}
+    if has_adapters(model):
+        for adapter, keys in _adapter_keys(model, outline).items():
+            path = folder / ("" if adapter == "default" else adapter) / "adapter_model.safetensors"
+            path = path if path.exists() else folder / "adapter_model.safetensors"
+            saved |= {keys[key]: value for key, value in load_file(path).items() if key in keys}
+    else:
+        for path in weight_files(folder):
+            saved |= load_file(path)
+        if isinstance(model, PreTrainedModel) and any(key not in outline for key in saved):
+            # The file has the keys of the original checkpoint, which transformers renames or fuses on load.
+            model_class = next(cls for cls in type(model).__mro__ if not cls.__name__.startswith("FSDP"))
+            saved = model_class.from_pretrained(folder, dtype="auto").state_dict()
+    first = first_names(tensors)
+    sources = {first[key]: value for key, value in saved.items() if key in outline}
+    for key, stand_in in outline.items():
+        value = sources.get(first[key])
+        if tensors[key].requires_grad if value is None else value.shape != stand_in.shape:
+            found = "no such tensor" if value is None else f"shape {list(value.shape)}"
+            raise ValueError(
+                f"The model needs '{key}' of shape {list(stand_in.shape)}, and {folder} has {found}. "
+                "Build the model as in the run that wrote the checkpoint."
+            )
+    return sources

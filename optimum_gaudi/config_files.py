@@ -1,0 +1,51 @@
+"""Settings given as a dict, JSON text or a JSON file."""
+
+import json
+import os
+from collections.abc import Collection, Mapping
+from difflib import get_close_matches
+from pathlib import Path
+from typing import Any
+
+
+def read_settings(source: Any, option: str) -> dict[str, Any]:
+    """A fresh dict with the settings that the argument `option` holds or points to."""
+    if source is None or isinstance(source, Mapping):
+        return dict(source or {})
+    if not isinstance(source, str | os.PathLike):
+        raise ValueError(f"{option}={source!r} holds no settings. Pass a dict or the path of a JSON file.")
+    inline = isinstance(source, str) and source.lstrip().startswith("{")
+    try:
+        settings = json.loads(str(source) if inline else Path(source).read_bytes())
+    except OSError as error:
+        raise ValueError(f"{option}: cannot read '{source}' ({error.strerror}). Check the path.") from error
+    except ValueError as error:
+        raise ValueError(f"{option}: '{source}' is not valid JSON ({error}). Mend it at that place.") from error
+    if not isinstance(settings, dict):
+        raise ValueError(f"{option}: '{source}' holds a {type(settings).__name__}. It must hold one JSON object.")
+    return settings
+
+
+def refuse_unknown(settings: Mapping[str, Any], known: Collection[str], option: str) -> None:
+    for key in settings:
+        if key not in known:
+            guess = get_close_matches(str(key), list(known), n=1)
+            cure = f"Did you mean '{guess[0]}'?" if guess else f"The settings are: {', '.join(sorted(known))}."
+            raise ValueError(f"{option} has no setting '{key}'. {cure}")
+
+
+def as_bool(value: Any, option: str) -> bool:
+    text = str(value).lower()
+    if text not in ("true", "false", "1", "0", "yes", "no"):
+        raise ValueError(f"{option}={value!r} is not a switch. Use true or false.")
+    return text in ("true", "1", "yes")
+
+
+def require_count(value: Any, option: str, minimum: int) -> None:
+    if isinstance(value, bool) or not isinstance(value, int) or value < minimum:
+        raise ValueError(f"{option}={value!r} is out of range. Use a whole number, {minimum} or more.")
+
+
+def require_choice(value: Any, option: str, choices: Collection[Any]) -> None:
+    if value not in list(choices):
+        raise ValueError(f"{option}={value!r} is not supported. Use one of: {', '.join(map(str, choices))}.")

@@ -1,0 +1,132 @@
+"""Gaudi's FP8 recipe with real float8 casts on any device: its accuracy, not its speed."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+from .engine import Engine, Kernel
+from .recipe import E4M3_LIMITS, E5M2_LIMIT, Recipe
+
+INPUT, WEIGHT, GRADIENT = range(3)
+
+
+def largest_magnitude(tensor: torch.Tensor) -> torch.Tensor:
+    low, high = torch.aminmax(tensor.detach())
+    return torch.maximum(-low, high).float()
+
+
+def compute_dtype(inputs: torch.Tensor) -> torch.dtype:
+    device = inputs.device.type
+    return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else inputs.dtype
+
+
+def to_fp8(tensor: torch.Tensor, scale: torch.Tensor, dtype: torch.dtype, limit: float) -> torch.Tensor:
+    return (tensor.float() * scale).clamp_(-limit, limit).to(dtype)
+
+
+class EmulatedKernel(Kernel):
+    """Scales stay fixed during a micro-batch, so a checkpoint's recompute repeats the first pass exactly."""
+
+    def __init__(self, recipe: Recipe, device: torch.device) -> None:
+        self.recipe = recipe
+        hybrid = recipe.fp8_format == "HYBRID"
+        self.forward_format = (
+            (torch.float8_e4m3fn, E4M3_LIMITS[recipe.emulate]) if hybrid else (torch.float8_e5m2, E5M2_LIMIT)
+        )
+        # Row 0 scales for the forward format. Row 1 is for backward, which takes all three tensors in E5M2.
+        self.limits = torch.tensor([[self.forward_format[1]], [E5M2_LIMIT]], device=device)
+        self.scales = torch.ones(2, 3, device=device)
+        self.history = torch.zeros(recipe.amax_history_len, 3, device=device)
+        self.amax = torch.zeros(3, device=device)
+        self.calls = 0
+        self.used = False
+
+    def __call__(self, inputs: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
+        self.used = True
+        dtype = compute_dtype(inputs)
+        with torch.autocast(inputs.device.type, enabled=False):
+            output = _Fp8Linear.apply(inputs.reshape(-1, inputs.shape[-1]).to(dtype), weight, bias, self)
+        return output.view(*inputs.shape[:-1], -1)
+
+    def observe(self, slot: int, tensor: torch.Tensor) -> None:
+        self.amax[slot] = torch.maximum(self.amax[slot], largest_magnitude(tensor))
+
+    def calibrate(self, amax: torch.Tensor) -> None:
+        for _ in range(self.recipe.interval):
+            self.amax = amax.clone()
+            self.advance()
+
+    def advance(self) -> None:
+        """Close a micro-batch, on the schedule of Intel's engine."""
+        interval = self.recipe.interval
+        self.calls += 1
+        if self.calls % interval >= interval - len(self.history):
+            self.history = torch.cat([self.amax.nan_to_num(0.0, 0.0)[None], self.history[:-1]])
+        if (self.calls + 1) % interval == 0:
+            amax = self.history.amax(0)
+            exponent = (torch.log2(self.limits / amax).floor() - self.recipe.margin).clamp(-120, 120)
+            self.scales = torch.where(amax > 0, torch.exp2(exponent), self.scales)
+        self.amax = torch.zeros_like(self.amax)
+        self.used = False
+
+    def state(self) -> dict[str, Any]:
+        return {"scales": self.scales, "history": self.history, "calls": self.calls}
+
+    def load_state(self, state: dict[str, Any]) -> None:
+        self.scales, self.history = state["scales"].to(self.scales), state["history"].to(self.history)
+        self.calls = state["calls"]
+
+
+class _Fp8Linear(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, inputs: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, kernel: EmulatedKernel
+    ) -> torch.Tensor:
+        rounded = weight.to(inputs.dtype)
+        kernel.observe(INPUT, inputs)
+        kernel.observe(WEIGHT, rounded)
+        forward, backward = kernel.scales
+        kept = to_fp8(inputs, backward[INPUT], torch.float8_e5m2, E5M2_LIMIT) if ctx.needs_input_grad[1] else None
+        ctx.save_for_backward(kept, weight)
+        ctx.kernel, ctx.scales = kernel, backward
+        left = to_fp8(inputs, forward[INPUT], *kernel.forward_format).float()
+        right = to_fp8(rounded, forward[WEIGHT], *kernel.forward_format).float()
+        output = (left @ right.T).div_(forward[INPUT] * forward[WEIGHT])
+        return (output if bias is None else output.add_(bias.to(inputs.dtype))).to(inputs.dtype)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        (kept, weight), scales = ctx.saved_tensors, ctx.scales
+        ctx.kernel.observe(GRADIENT, gradient)
+        cast = to_fp8(gradient, scales[GRADIENT], torch.float8_e5m2, E5M2_LIMIT).float()
+        for_inputs = for_weight = for_bias = None
+        if ctx.needs_input_grad[0]:
+            right = to_fp8(weight.to(gradient.dtype), scales[WEIGHT], torch.float8_e5m2, E5M2_LIMIT).float()
+            for_inputs = (cast @ right).div_(scales[GRADIENT] * scales[WEIGHT]).to(gradient.dtype)
+        if ctx.needs_input_grad[1]:
+            for_weight = (cast.T @ kept.float()).div_(scales[GRADIENT] * scales[INPUT]).to(gradient.dtype)
+        if ctx.needs_input_grad[2]:
+            for_bias = gradient.sum(0)
+        return for_inputs, for_weight, for_bias, None
+
+
+class Emulation(Engine):
+    name = "emulation"
+
+    def __init__(self, recipe: Recipe, device: torch.device) -> None:
+        self.recipe, self.device = recipe, device
+        self.description = f"emulated with {recipe.emulate.capitalize()}'s limits (shows accuracy, is not faster)"
+        self.kernels: list[EmulatedKernel] = []
+
+    def kernel(self, in_features: int, out_features: int) -> Kernel:
+        self.kernels.append(EmulatedKernel(self.recipe, self.device))
+        return self.kernels[-1]
+
+    @contextmanager
+    def micro_batch(self) -> Iterator[None]:
+        yield
+        for kernel in self.kernels:
+            if kernel.used:
+                kernel.advance()

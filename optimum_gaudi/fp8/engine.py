@@ -1,0 +1,43 @@
+"""What an FP8 engine provides."""
+
+from abc import ABC, abstractmethod
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+from torch import nn
+
+
+class Kernel(ABC):
+    """The FP8 matrix product of one layer, with its scales. It owns no weights."""
+
+    @abstractmethod
+    def __call__(self, inputs: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
+        """As `F.linear`."""
+
+    @abstractmethod
+    def calibrate(self, amax: torch.Tensor) -> None:
+        """Take the first scales from the largest magnitudes of input, weight and output gradient."""
+
+    @abstractmethod
+    def state(self) -> Any:
+        """Scales and history, as tensors and plain Python values."""
+
+    @abstractmethod
+    def load_state(self, state: Any) -> None: ...
+
+
+class Engine(ABC):
+    name: str
+    description: str
+    reentrant_checkpointing_only = False
+
+    @abstractmethod
+    def kernel(self, in_features: int, out_features: int) -> Kernel: ...
+
+    def micro_batch(self) -> AbstractContextManager[Any]:
+        """Spans one forward and backward pass."""
+        return nullcontext()
+
+    def adapt_checkpointing(self, model: nn.Module) -> None:  # noqa: B027
+        """Make the recompute of checkpointed layers use the scales of their first pass."""

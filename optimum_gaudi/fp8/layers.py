@@ -1,0 +1,105 @@
+"""Routes the selected layers through an FP8 engine during training steps."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import nn
+from transformers.pytorch_utils import Conv1D
+
+from ..structure import whole_shape
+from .emulation import GRADIENT, INPUT, WEIGHT, compute_dtype, largest_magnitude
+from .engine import Engine, Kernel
+from .recipe import Recipe
+from .selection import select_layers
+
+
+class Fp8Forward:
+    """Stands in for one layer's `forward`. The module, its Parameters and its state dict stay as they are.
+
+    Delayed scaling starts blind, so a layer runs its first micro-batch in full precision and measures it.
+    """
+
+    def __init__(self, module: nn.Module, kernel: Kernel) -> None:
+        self.module, self.kernel = module, kernel
+        self.active = self.measured = self._needs_gradient = False
+        self._seen: dict[int, torch.Tensor] = {}
+
+    def __call__(self, input: torch.Tensor) -> torch.Tensor:
+        if not self.active or input.numel() == 0:
+            return type(self.module).forward(self.module, input)
+        return self._in_fp8(input) if self.measured else self._measuring(input)
+
+    @torch.compiler.disable
+    def _in_fp8(self, inputs: torch.Tensor) -> torch.Tensor:
+        weight = self.module.weight
+        return self.kernel(inputs, weight.T if isinstance(self.module, Conv1D) else weight, self.module.bias)
+
+    @torch.compiler.disable
+    def _measuring(self, inputs: torch.Tensor) -> torch.Tensor:
+        dtype = compute_dtype(inputs)
+        self._observe(INPUT, inputs, dtype)
+        self._observe(WEIGHT, self.module.weight, dtype)
+        # A copy, since a hook on a view is lost when the model changes the view in place.
+        output = type(self.module).forward(self.module, inputs).clone()
+        if output.requires_grad:
+            self._needs_gradient = True
+            output.register_hook(lambda gradient: self._observe(GRADIENT, gradient, dtype))
+        return output
+
+    def _observe(self, slot: int, tensor: torch.Tensor | None, dtype: torch.dtype) -> None:
+        if tensor is not None:
+            amax = largest_magnitude(tensor).to(dtype).float()
+            self._seen[slot] = torch.maximum(self._seen.get(slot, amax), amax)
+
+    def finish_measuring(self) -> None:
+        seen, self._seen = self._seen, {}
+        if not seen or (self._needs_gradient and GRADIENT not in seen):
+            return
+        # Zero says nothing about the range to come (a batch with no labels, a gate that starts closed).
+        values = torch.stack(list(seen.values()))
+        if bool(((values > 0) & values.isfinite()).all()):
+            self.kernel.calibrate(torch.stack([seen[INPUT], seen[WEIGHT], seen.get(GRADIENT, seen[INPUT] * 0)]))
+            self.measured = True
+
+
+class Fp8Layers:
+    """The converted layers of one model."""
+
+    def __init__(self, model: nn.Module, recipe: Recipe, engine: Engine) -> None:
+        self.recipe, self.engine = recipe, engine
+        self.selection = select_layers(model, recipe.exclude_modules)
+        self.layers: dict[str, Fp8Forward] = {}
+        for name, module in self.selection.layers.items():
+            shape = whole_shape(module.weight)
+            in_features, out_features = shape if isinstance(module, Conv1D) else shape[::-1]
+            self.layers[name] = module.forward = Fp8Forward(module, engine.kernel(in_features, out_features))
+
+    def describe(self) -> str:
+        return f"{self.engine.description}; {self.selection.describe()}"
+
+    @contextmanager
+    def micro_batch(self) -> Iterator[None]:
+        """FP8 is on inside this block only, which must span forward and backward."""
+        self._activate(True)
+        try:
+            with self.engine.micro_batch():
+                yield
+        finally:
+            self._activate(False)
+        for layer in self.layers.values():
+            layer.finish_measuring()
+
+    def _activate(self, active: bool) -> None:
+        for layer in self.layers.values():
+            layer.active = active
+
+    def state(self) -> dict[str, Any]:
+        return {name: layer.kernel.state() for name, layer in self.layers.items() if layer.measured}
+
+    def load_state(self, state: dict[str, Any]) -> None:
+        for name, layer in self.layers.items():
+            layer.measured = name in state
+            if layer.measured:
+                layer.kernel.load_state(state[name])

@@ -1,0 +1,122 @@
+"""Decides from a model's structure which layers run in FP8."""
+
+import re
+from collections import Counter
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+
+import torch
+from torch import nn
+from transformers.pytorch_utils import Conv1D
+
+from ..structure import adapter_modules, find_blocks, pretrained_model, whole_shape
+
+_HEAD_ROLES = re.compile(r"(^|[._])(heads?|classifier|score)($|[._])")
+_ROUTER_ROLES = re.compile(r"(^|[._])(router|gating)($|[._])")
+
+
+@dataclass
+class Selection:
+    layers: dict[str, nn.Module]
+    left_out: Counter[str]
+    share: float
+
+    def describe(self) -> str:
+        reasons = ", ".join(f"{number} {reason}" for reason, number in self.left_out.items()) or "none"
+        return f"{len(self.layers)} layers converted, {self.share:.0%} of the matrix weights; left out: {reasons}"
+
+
+def select_layers(model: nn.Module, excluded: tuple[str, ...] = ()) -> Selection:
+    adapters = adapter_modules(model)
+    linears = {
+        name: module
+        for name, module in model.named_modules()
+        if isinstance(module, nn.Linear | Conv1D) and module not in adapters
+    }
+    for pattern in excluded:
+        if not any(_matches(name, pattern) for name in linears):
+            raise ValueError(
+                f"fp8_config exclude_modules: '{pattern}' matches no linear layer. "
+                f"Use a name or glob such as '{next(iter(linears), 'layers.0.*')}'."
+            )
+    body, routers = _body(model, linears), _routers(model)
+    layers, left_out = {}, Counter[str]()
+    for name, module in linears.items():
+        if module not in body:
+            left_out["head or outer layer(s)"] += 1
+        elif module in routers or _ROUTER_ROLES.search(name):
+            left_out["router(s)"] += 1
+        elif any(_matches(name, pattern) for pattern in excluded):
+            left_out["excluded by fp8_config"] += 1
+        elif not _is_plain_product(module):
+            left_out["custom or quantized layer(s)"] += 1
+        else:
+            layers[name] = module
+    others = {
+        weight
+        for module in model.modules()
+        if module not in adapters and not isinstance(module, nn.Embedding | nn.Linear | Conv1D)
+        for weight in module.parameters(recurse=False)
+        if sum(size > 1 for size in whole_shape(weight)) >= 2
+    }
+    if others:
+        left_out["other weight(s), such as fused experts or convolutions"] = len(others)
+    total = _size(others | {module.weight for module in linears.values()})
+    selection = Selection(layers, left_out, _size({module.weight for module in layers.values()}) / max(total, 1))
+    if not layers:
+        raise ValueError(
+            f"fp8=True found nothing to convert in {type(model).__name__} ({selection.describe()}). FP8 needs "
+            "nn.Linear or Conv1D layers other than heads and routers. Train this model with fp8=False."
+        )
+    return selection
+
+
+def _size(weights: set[torch.Tensor]) -> int:
+    return sum(whole_shape(weight).numel() for weight in weights)
+
+
+def _matches(name: str, pattern: str) -> bool:
+    """A pattern names the layer or a module around it, from any level down."""
+    return fnmatchcase(f".{name}.", f"*.{pattern}.*")
+
+
+def _body(model: nn.Module, linears: dict[str, nn.Module]) -> set[nn.Module]:
+    """The modules that are no head."""
+    pretrained = pretrained_model(model)
+    if pretrained is not None and (blocks := find_blocks(model)):
+        return {module for block in blocks for module in block.modules()}
+    return {module for name, module in list(linears.items())[:-1] if not _HEAD_ROLES.search(name)}
+
+
+def _routers(model: nn.Module) -> set[nn.Module]:
+    """Layers with one output per expert of a group beside them, or a single gating output."""
+    routers = set()
+    for parent in model.modules():
+        for group in parent.children():
+            counts = {whole_shape(w)[0] for w in group.parameters(recurse=False) if len(whole_shape(w)) == 3}
+            if isinstance(group, nn.ModuleList | nn.ModuleDict) and len(group) > 1:
+                counts.add(len(group))
+            if not counts or isinstance(group, nn.Conv1d) or "base_layer" in parent._modules:
+                continue
+            beside = (module for child in parent.children() if child is not group for module in child.modules())
+            routers |= {m for m in beside if isinstance(m, nn.Linear) and m.out_features in counts | {1}}
+    return routers
+
+
+def _is_plain_product(module: nn.Module) -> bool:
+    """Whether the layer computes `x @ W.T + b` and nothing else. A subclass is tried on small values."""
+    weight = module._parameters.get("weight")
+    if weight is None or not weight.is_floating_point() or weight.element_size() < 2:
+        return False
+    if isinstance(module, nn.modules.linear.NonDynamicallyQuantizableLinear):  # its owner never calls it
+        return False
+    if type(module).forward in (nn.Linear.forward, Conv1D.forward):
+        return True
+    twin = object.__new__(type(module))
+    values = torch.linspace(-30, 50, 23, device="cpu")
+    inputs, weight, bias = values[:5].view(1, 5), values[5:20].view(3, 5), values[20:]
+    vars(twin).update(vars(module), _parameters={"weight": weight, "bias": bias})
+    try:
+        return not any(module.children()) and torch.allclose(type(twin).forward(twin, inputs), inputs @ weight.T + bias)
+    except Exception:
+        return False

@@ -1,0 +1,64 @@
+"""The order in which a model is transformed before its first step."""
+
+from collections import Counter
+from dataclasses import dataclass
+from typing import Any
+
+from torch import nn
+
+from . import ranks
+from .devices import Device
+from .fp8.layers import Fp8Layers
+from .fp8.recipe import Recipe
+from .messages import say
+from .sharding.fsdp2 import Fsdp2
+from .sharding.layout import Layout
+from .sharding.options import fsdp_options
+from .sharding.pretrained import claim_placeholders
+from .sharding.transfer import dtype_name
+from .structure import whole_shape
+
+
+@dataclass
+class Prepared:
+    model: nn.Module
+    root: nn.Module  # what a step calls: the model, or a wrapper around it
+    fp8: Fp8Layers | None
+
+
+def choose_layout(args: Any, device: Device) -> Layout:
+    options = fsdp_options(args)
+    if options is None or ranks.world_size() == 1:
+        return Layout(args, device)
+    return Fsdp2(args, device, options)
+
+
+def prepare(model: nn.Module, args: Any, device: Device, layout: Layout, accelerator: Any) -> Prepared:
+    """The user's adapters are already on the model, and the optimizer is built afterwards."""
+    placeholders = claim_placeholders(model)
+    weights = _main_dtype(model)
+    fp8 = None
+    if args.fp8:
+        recipe = Recipe.from_config(args.fp8_config)
+        fp8 = Fp8Layers(model, recipe, device.fp8_engine(recipe))
+    if layout.sharded:  # adds autocast, and keeps accelerate from wrapping the model for DDP later
+        accelerator.prepare_model(model, device_placement=False, evaluation_mode=True)
+    root = layout.distribute(model, placeholders)
+
+    autocast = f", {args.mixed_precision} autocast" if args.mixed_precision != "no" else ""
+    summary = {
+        "device": device.describe(),
+        "ranks": ranks.world_size(),
+        "precision": f"{weights} weights{autocast}",
+        "FP8": fp8.describe() if fp8 else "off",
+        "sharding": layout.describe(),
+    }
+    say("Set-up:" + "".join(f"\n  {topic + ':':<11}{value}" for topic, value in summary.items()))
+    return Prepared(model, root, fp8)
+
+
+def _main_dtype(model: nn.Module) -> str:
+    sizes = Counter[str]()
+    for weight in model.parameters():
+        sizes[dtype_name(weight.dtype)] += whole_shape(weight).numel()
+    return sizes.most_common(1)[0][0] if sizes else "no"

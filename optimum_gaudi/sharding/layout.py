@@ -1,0 +1,125 @@
+"""Where a model's weights live: whole on every rank, or in pieces."""
+
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from .. import ranks
+from ..devices import Device
+from ..structure import unique_tensors
+from .pieces import Piece, local
+from .transfer import agree_on_model, send_from_rank_zero
+
+
+class Layout:
+    """Every rank holds the whole model; stock Trainer wraps it for DDP."""
+
+    sharded = False
+    model_parallel_ranks = 1
+    mesh: Any = None
+
+    def __init__(self, args: Any, device: Device) -> None:
+        self.args, self.device = args, device
+
+    def describe(self) -> str:
+        if ranks.world_size() > 1:
+            return "none (DDP)"
+        return "none (FSDP has nothing to share out on one rank)" if self.args.fsdp else "none"
+
+    def distribute(self, model: nn.Module, placeholders: bool) -> nn.Module:
+        """Put the weights where they belong, and return the module to call."""
+        if placeholders:
+            for name, dtype in agree_on_model(model).items():
+                tensor = model.get_parameter(name)
+                if tensor.dtype != dtype:
+                    tensor.data = tensor.data.to(dtype)
+            self.device.place(model)
+            self.load(model, unique_tensors(model))
+        return model
+
+    def settle(self, model: nn.Module) -> None:
+        """Drop weights that an evaluation left gathered."""
+
+    def load(self, model: nn.Module, sources: dict[str, torch.Tensor]) -> None:
+        """Give every rank the values of rank 0's `sources`, which is emptied on the way."""
+        self.settle(model)
+        targets = unique_tensors(model)
+        for name, whole in send_from_rank_zero(sources, self.device.torch_device):
+            self.write(name, targets[name], whole)
+
+    def write(self, name: str, target: torch.Tensor, whole: torch.Tensor) -> None:
+        """Set a parameter, or a tensor laid out like it, from its whole value."""
+        local(target).copy_(whole)
+
+    def read(self, name: str, tensor: torch.Tensor) -> torch.Tensor:
+        """The whole value of a parameter, or of a tensor laid out like it. All ranks must call it."""
+        return tensor.detach()
+
+    def shape(self, name: str, tensor: torch.Tensor) -> torch.Size:
+        return tensor.shape
+
+
+class ShardedLayout(Layout):
+    """Each rank holds a piece of each parameter. Parameters with no entry in `pieces` are whole on every rank."""
+
+    sharded = True
+    plain_rows = False  # whether rank i of n holds exactly the i-th of n runs of rows
+
+    def __init__(self, args: Any, device: Device) -> None:
+        super().__init__(args, device)
+        self.pieces: dict[str, Piece] = {}
+        self.trainable: dict[str, torch.Tensor] = {}
+        self.state_keys: list[str] = []
+
+    def distribute(self, model: nn.Module, placeholders: bool) -> nn.Module:
+        dtypes, sources = agree_on_model(model), unique_tensors(model)
+        self.state_keys = list(model.state_dict())
+        if self.args.mixed_precision != "no":  # fp32 master weights, made piece by piece as the values arrive
+            dtypes |= {name: torch.float32 for name in dtypes if sources[name].requires_grad}
+        root = self.shard(model, dtypes)
+        self.trainable = {name: tensor for name, tensor in unique_tensors(model).items() if tensor.requires_grad}
+        self.load(model, sources)
+        return root
+
+    def shard(self, model: nn.Module, dtypes: dict[str, torch.dtype]) -> nn.Module:
+        """Replace the parameters by unset pieces with these dtypes, and fill in `pieces`."""
+        raise NotImplementedError
+
+    def write(self, name: str, target: torch.Tensor, whole: torch.Tensor) -> None:
+        if local(target).numel():
+            local(target).copy_(self.pieces[name].cut(whole) if name in self.pieces else whole)
+
+    def read(self, name: str, tensor: torch.Tensor) -> torch.Tensor:
+        if name not in self.pieces:
+            return tensor.detach()
+        return self.pieces[name].gather(local(tensor), self.device.torch_device)
+
+    def shape(self, name: str, tensor: torch.Tensor) -> torch.Size:
+        return self.pieces[name].shape if name in self.pieces else tensor.shape
+
+    def finish_gradients(self) -> None:
+        """Average the gradients that the sharding engine does not see. Called once per optimizer step."""
+        for name, parameter in self.trainable.items():
+            if name not in self.pieces and parameter.grad is not None:
+                dist.all_reduce(parameter.grad.div_(ranks.world_size()))
+
+    def clip_gradients(self, max_norm: float) -> torch.Tensor:
+        """Clip by the whole model's norm and return it, with one sum over ranks and no read by the host."""
+        gradients = {name: local(p.grad) for name, p in self.trainable.items() if p.grad is not None}
+        counted = [
+            self.pieces[name].distinct(gradient) if name in self.pieces else gradient
+            for name, gradient in gradients.items()
+            if gradient.numel() and (self.pieces[name].owner if name in self.pieces else ranks.rank() == 0)
+        ]
+        device = self.device.torch_device
+        norms = [torch.linalg.vector_norm(gradient, dtype=torch.float32).to(device) for gradient in counted]
+        norm = torch.stack([torch.zeros((), device=device), *norms]).square().sum()
+        dist.all_reduce(norm)
+        norm = norm.sqrt()
+        if max_norm > 0:
+            factor = (max_norm / (norm + 1e-6)).clamp(max=1.0)
+            for gradient in gradients.values():
+                gradient.mul_(factor.to(gradient.device))
+        return norm

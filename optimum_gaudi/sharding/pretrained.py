@@ -1,0 +1,102 @@
+"""`from_pretrained` in which only rank 0 opens the weight files."""
+
+import copy
+import inspect
+import os
+from contextlib import suppress
+from typing import Any
+
+import torch
+from safetensors import SafetensorError
+from torch import nn
+from transformers import AutoConfig, GenerationConfig, PreTrainedConfig, PreTrainedModel
+from transformers.utils import is_torch_hpu_available
+
+from .. import ranks
+from ..structure import replace_tensors, unique_tensors
+from .host_memory import untouched_zeros
+
+_HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "proxies", "revision", "subfolder", "token")
+_LOADER_OPTIONS = ("key_mapping", "low_cpu_mem_usage", "variant", "use_kernels", "kernel_config", "generation_config")
+_PLACING_OPTIONS = ("device_map", "quantization_config", "gguf_file", "distributed_config", "output_loading_info")
+
+# What the newest training arguments asked for. Empty while a script loads its model before it builds them.
+_plan: dict[str, bool] = {}
+
+
+def announce(*, rank_zero_loading: bool, on_cpu: bool) -> None:
+    _plan.update(rank_zero_loading=rank_zero_loading, on_cpu=on_cpu)
+
+
+def from_pretrained(model_class: Any, name_or_path: str | os.PathLike[str], **kwargs: Any) -> Any:
+    """`model_class.from_pretrained`, except that under FSDP only rank 0 opens the weight files.
+
+    The other ranks get the same structure with placeholders that take no memory; the trainer fills them. That also
+    happens in any job of several ranks when the arguments are not built yet. The default dtype is bf16 on an
+    accelerator and fp32 on the CPU.
+    """
+    dtype = kwargs.pop("dtype", None) or kwargs.get("torch_dtype")
+    kwargs.pop("torch_dtype", None)
+    kwargs["dtype"] = dtype or (torch.float32 if _on_cpu() else torch.bfloat16)
+    shared = ranks.launched_ranks() > 1 and _plan.get("rank_zero_loading", True)
+    if not shared or any(kwargs.get(option) for option in _PLACING_OPTIONS):
+        return model_class.from_pretrained(name_or_path, **kwargs)
+    try:
+        if ranks.rank() == 0:
+            return model_class.from_pretrained(name_or_path, **kwargs)
+        return _skeleton(model_class, name_or_path, kwargs)
+    except (OSError, SafetensorError) as error:
+        ranks.share_failure(error)
+        raise
+
+
+def _on_cpu() -> bool:
+    if "on_cpu" in _plan:
+        return _plan["on_cpu"]
+    return not (is_torch_hpu_available() or torch.accelerator.is_available())
+
+
+def _skeleton(model_class: Any, name_or_path: Any, kwargs: dict[str, Any]) -> PreTrainedModel:
+    concrete = issubclass(model_class, PreTrainedModel)
+    hub = {key: kwargs[key] for key in _HUB_OPTIONS if key in kwargs}
+    remote = {key: kwargs[key] for key in ("trust_remote_code",) if key in kwargs and not concrete}
+    loader_only = {*inspect.signature(PreTrainedModel.from_pretrained).parameters, *_HUB_OPTIONS, *_LOADER_OPTIONS}
+    rest = {k: v for k, v in kwargs.items() if k not in {*loader_only, *_PLACING_OPTIONS, "dtype", "trust_remote_code"}}
+    config = copy.deepcopy(kwargs.get("config"))
+    if not isinstance(config, PreTrainedConfig):
+        config_class = model_class.config_class if concrete else AutoConfig
+        config, rest = config_class.from_pretrained(
+            config or name_or_path, return_unused_kwargs=True, **hub, **remote, **rest
+        )
+        rest.pop("name_or_path", None)
+    config.name_or_path = os.fspath(name_or_path)
+    dtype = (config.dtype or torch.float32) if kwargs["dtype"] == "auto" else kwargs["dtype"]
+    with torch.device("meta"):
+        model = (model_class._from_config if concrete else model_class.from_config)(
+            config, dtype=dtype, **remote, **rest
+        )
+    # Real zeros, not meta tensors: resizing embeddings or adding adapters works on them as on any model.
+    replace_tensors(model, {name: untouched_zeros(t.shape, t.dtype) for name, t in unique_tensors(model).items()})
+    if model.can_generate():
+        with suppress(OSError):
+            model.generation_config = GenerationConfig.from_pretrained(name_or_path, **hub)
+    for module in model.modules():
+        if isinstance(module, PreTrainedModel):
+            module._placeholder_guard = module.register_forward_pre_hook(_refuse_to_run)
+    return model.eval()
+
+
+def _refuse_to_run(module: nn.Module, inputs: Any) -> None:
+    raise RuntimeError(
+        f"On rank {ranks.rank()} this {type(module).__name__} holds placeholders until the trainer's first train, "
+        "evaluate or predict, because only rank 0 read the weights. To run it before that, or for a model that is "
+        "not trained (a teacher or reference), load it with the model class's own from_pretrained."
+    )
+
+
+def claim_placeholders(model: nn.Module) -> bool:
+    """Whether any rank holds placeholders. The caller must then fill them."""
+    guards = [vars(module).pop("_placeholder_guard", None) for module in model.modules()]
+    for guard in filter(None, guards):
+        guard.remove()
+    return any(ranks.exchange(any(guards)))

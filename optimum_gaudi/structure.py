@@ -1,0 +1,108 @@
+"""Finds blocks, ties and adapters from a model's structure, never from its name."""
+
+from collections.abc import Iterator
+
+import torch
+from torch import nn
+from transformers import PreTrainedModel
+from transformers.modeling_layers import GradientCheckpointingLayer
+
+_CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
+
+
+def pretrained_model(model: nn.Module) -> PreTrainedModel | None:
+    """The outermost transformers model inside PEFT's or the user's wrappers."""
+    return next((module for module in model.modules() if isinstance(module, PreTrainedModel)), None)
+
+
+def has_adapters(model: nn.Module) -> bool:
+    return bool(getattr(model, "peft_config", None))
+
+
+def base_layer(module: nn.Module) -> nn.Module:
+    """The original layer under any PEFT tuner layers."""
+    while "base_layer" in module._modules:
+        module = module.base_layer
+    return module
+
+
+def adapter_modules(model: nn.Module) -> set[nn.Module]:
+    """The modules that PEFT added beside an original layer."""
+    return {
+        module
+        for tuner in model.modules()
+        if "base_layer" in tuner._modules
+        for name, child in tuner.named_children()
+        if name != "base_layer"
+        for module in child.modules()
+    }
+
+
+def find_blocks(model: nn.Module) -> list[nn.Module]:
+    """The repeated units of a model, such as its decoder layers, in order. None contains another."""
+    return list(dict.fromkeys(_blocks_under(model)))
+
+
+def _blocks_under(parent: nn.Module) -> Iterator[nn.Module]:
+    siblings = [type(child) for child in parent.children()]
+    for child in parent.children():
+        repeated = isinstance(parent, nn.ModuleList) or (
+            isinstance(parent, nn.Sequential) and siblings.count(type(child)) > 1
+        )
+        if isinstance(child, GradientCheckpointingLayer) or (repeated and _is_unit(child)):
+            yield child
+        else:
+            yield from _blocks_under(child)
+
+
+def _is_unit(module: nn.Module) -> bool:
+    return (
+        not isinstance(module, _CONTAINERS)
+        and base_layer(module) is module
+        and any(weight.ndim != 1 for child in module.children() for weight in child.parameters())
+        and not any(isinstance(inner, GradientCheckpointingLayer) for inner in module.modules())
+    )
+
+
+def named_tensors(model: nn.Module) -> dict[str, torch.Tensor]:
+    """Every parameter and buffer under each of its names, as the unwrapped model spells them."""
+    pairs = (*model.named_parameters(remove_duplicate=False), *model.named_buffers(remove_duplicate=False))
+    return {name.replace("_fsdp_wrapped_module.", ""): tensor for name, tensor in pairs}
+
+
+def first_names(tensors: dict[str, torch.Tensor]) -> dict[str, str]:
+    """Maps every name to the first name of the same tensor. They differ for tied weights."""
+    first: dict[int, str] = {}
+    return {name: first.setdefault(id(tensor), name) for name, tensor in tensors.items()}
+
+
+def unique_tensors(model: nn.Module) -> dict[str, torch.Tensor]:
+    tensors = named_tensors(model)
+    return {name: tensors[name] for name in first_names(tensors).values()}
+
+
+def replace_tensors(model: nn.Module, replacements: dict[str, torch.Tensor]) -> None:
+    """Put new tensors, keyed by first name, in place of the old ones. Ties and `requires_grad` stay."""
+    tensors = named_tensors(model)
+    wrapped = {
+        name: nn.Parameter(new, tensors[name].requires_grad) if isinstance(tensors[name], nn.Parameter) else new
+        for name, new in replacements.items()
+    }
+    for name, first in first_names(tensors).items():
+        if first in wrapped:
+            owner, _, attribute = name.rpartition(".")
+            setattr(model.get_submodule(owner), attribute, wrapped[first])
+
+
+def whole_shape(tensor: torch.Tensor) -> torch.Size:
+    """ZeRO-3 empties its parameters and keeps their shape aside."""
+    return torch.Size(getattr(tensor, "ds_shape", tensor.shape))
+
+
+def restore_ties(model: nn.Module, ties: dict[str, str]) -> None:
+    """Tie again what a move between devices pulled apart. `ties` is `first_names` from before the move."""
+    tensors = named_tensors(model)
+    for name, first in ties.items():
+        if tensors[name] is not tensors[first]:
+            owner, _, attribute = name.rpartition(".")
+            setattr(model.get_submodule(owner), attribute, tensors[first])

@@ -1,0 +1,18 @@
+import pytest
+
+
+@pytest.fixture(scope="session")
+def job(tmp_path_factory):
+    """Makes a `Job` on a tiny saved model: `job("llama", lora=True, fp8=True)`."""
+    from .support.models import save_tiny
+    from .support.runs import Job
+
+    folders = {}
+
+    def make(kind="llama", lora=False, config=None, **args):
+        key = (kind, repr(config))
+        if key not in folders:
+            folders[key] = save_tiny(kind, tmp_path_factory.mktemp(kind), **(config or {}))
+        return Job(kind, folders[key], lora, args)
+
+    return make

@@ -1,0 +1,109 @@
+import shutil
+from dataclasses import replace
+
+import pytest
+import torch
+import transformers as hf
+
+from optimum_gaudi import GaudiTrainer, get_fsdp_training_args, ranks
+from optimum_gaudi.sharding.options import FsdpOptions
+
+from ..support.ranks import RanksFailed, on_ranks
+from ..support.runs import assert_same_files, assert_same_run, oracle, result_of, train
+
+
+@pytest.mark.parametrize("fsdp", [False, True], ids=["ddp", "fsdp"])
+@pytest.mark.parametrize(
+    ("kind", "lora"),
+    [("llama", False), ("llama", True), ("bert", False), ("t5", False), ("vit", False), ("module", False)],
+)
+def test_two_ranks_equal_one_process(job, tmp_path, kind, lora, fsdp):
+    expected = oracle(job(kind, lora), save=tmp_path / "stock")
+    for result in on_ranks(2, train, job(kind, lora, fsdp=fsdp), save=tmp_path / "ours"):
+        assert_same_run(result, expected)
+        assert result.local_share < 0.65 if fsdp else result.local_share == 1
+    assert_same_files(tmp_path / "ours", tmp_path / "stock", f"{'adapter_' * lora}model.safetensors")
+
+
+def _train_from_own_folder(job, bare_folder):
+    return train(replace(job, folder=bare_folder) if ranks.rank() else job)
+
+
+@pytest.mark.parametrize("lora", [False, True])
+def test_rank_one_needs_only_the_config(job, tmp_path, lora):
+    shutil.copy(f"{job().folder}/config.json", tmp_path)
+    for result in on_ranks(2, _train_from_own_folder, job(lora=lora, fsdp=True), str(tmp_path)):
+        assert_same_run(result, oracle(job(lora=lora)))
+
+
+def _evaluate_train_predict(job, stock=False):
+    trainer = job.trainer(stock)
+    before = trainer.evaluate()["eval_loss"]
+    trainer.train()
+    return before, result_of(trainer, 1), trainer.predict(trainer.eval_dataset[:7]).predictions
+
+
+@pytest.mark.parametrize("fsdp", [False, True], ids=["ddp", "fsdp"])
+@pytest.mark.parametrize(
+    ("kind", "args"), [("bert", {}), ("t5", {"predict_with_generate": True, "generation_max_length": 5})]
+)
+def test_evaluation_before_and_after_training(job, kind, args, fsdp):
+    loss, run, predictions = _evaluate_train_predict(job(kind, **args), stock=True)
+    for ours in on_ranks(2, _evaluate_train_predict, job(kind, fsdp=fsdp, **args)):
+        assert ours[0] == pytest.approx(loss, abs=1e-5)
+        assert_same_run(ours[1], run)
+        torch.testing.assert_close(ours[2], predictions, atol=1e-4, rtol=0)
+
+
+def _train_with_plain_classes(job):
+    args = hf.TrainingArguments(
+        job.args["output_dir"], fsdp=True, max_steps=4, per_device_train_batch_size=3, logging_steps=1
+    )
+    return train(job, args=args, model=job.model(stock=True), trainer_class=GaudiTrainer)
+
+
+def test_plain_arguments_and_a_plain_model_shard_too(job, tmp_path):
+    expected = oracle(job(learning_rate=5e-5, adam_epsilon=1e-8, weight_decay=0.0))
+    for result in on_ranks(2, _train_with_plain_classes, job(output_dir=str(tmp_path))):
+        assert_same_run(result, expected)
+        assert result.local_share < 0.55
+
+
+@pytest.mark.parametrize("lora", [False, True])
+def test_resume_with_fp8_repeats_the_unbroken_run(job, tmp_path, lora):
+    run = job(lora=lora, fsdp=True, fp8=True, output_dir=str(tmp_path), save_strategy="steps", save_steps=2)
+    unbroken = on_ranks(2, train, run)[0]
+    assert on_ranks(2, train, run, resume=str(tmp_path / "checkpoint-2"))[0].losses == unbroken.losses
+
+
+def _run_placeholders(job):
+    job.arguments()
+    job.model()(torch.ones(1, 2, dtype=torch.long))
+
+
+def test_placeholders_refuse_to_run(job):
+    with pytest.raises(RanksFailed, match=r"rank 1 this LlamaForCausalLM holds placeholders"):
+        on_ranks(2, _run_placeholders, job(fsdp=True))
+
+
+@pytest.mark.parametrize(
+    ("kind", "blocks"), [("llama", "LlamaDecoderLayer"), ("gpt2", "GPT2Block"), ("t5", "T5Block"), ("vit", "ViTLayer")]
+)
+def test_blocks_are_found_under_adapters(job, kind, blocks):
+    arguments = get_fsdp_training_args(job(kind, lora=True).model())
+    assert arguments["fsdp_config"]["transformer_layer_cls_to_wrap"] == [blocks]
+    assert job(kind, **arguments).arguments().fsdp is True
+
+
+def test_wrap_policies(job):
+    model = job().model()
+
+    def wrapped(**config):
+        return [type(unit).__name__ for unit in FsdpOptions.from_config(config).units(model)]
+
+    assert wrapped(transformer_layer_cls_to_wrap="LlamaMLP") == ["LlamaMLP"] * 2
+    assert wrapped(min_num_params=4000)[:2] == ["LlamaMLP"] * 2
+    assert wrapped(transformer_layer_cls_to_wrap="Embedding") == []  # tied to the head
+    assert wrapped(auto_wrap_policy="NO_WRAP") == []
+    with pytest.raises(ValueError, match=r"has no BertLayer.*LlamaDecoderLayer"):
+        wrapped(transformer_layer_cls_to_wrap="BertLayer")

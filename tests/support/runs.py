@@ -1,0 +1,117 @@
+"""One short training job, which stock Trainer (the oracle) and ours can both run."""
+
+import os
+import tempfile
+from dataclasses import dataclass, field, replace
+
+import torch
+import transformers as hf
+from accelerate.state import AcceleratorState, GradientState
+
+import optimum_gaudi
+from optimum_gaudi import GaudiSeq2SeqTrainer, GaudiSeq2SeqTrainingArguments, GaudiTrainer, GaudiTrainingArguments
+from optimum_gaudi.sharding import pretrained
+from optimum_gaudi.sharding.pieces import local
+
+from .models import KINDS, Regressor, add_lora, collate, examples
+
+GLOBAL_BATCH = 6
+DEFAULTS = {
+    "max_steps": 4,
+    "learning_rate": 2e-3,
+    "adam_epsilon": 1e-6,  # keeps rounding noise in all-but-zero gradients from becoming whole updates
+    "weight_decay": 0.01,
+    "logging_steps": 1,
+    "save_strategy": "no",
+    "disable_tqdm": True,
+}
+
+
+def forget_earlier_runs():
+    AcceleratorState._reset_state(reset_partial_state=True)
+    GradientState._reset_state()
+    pretrained._plan.clear()
+
+
+@dataclass
+class Job:
+    kind: str
+    folder: str
+    lora: bool | dict = False
+    args: dict = field(default_factory=dict)
+
+    def but(self, **args):
+        return replace(self, args=self.args | args)
+
+    def arguments(self, stock=False):
+        if self.kind == "t5":
+            kind = hf.Seq2SeqTrainingArguments if stock else GaudiSeq2SeqTrainingArguments
+        else:
+            kind = hf.TrainingArguments if stock else GaudiTrainingArguments
+        replicas = int(os.environ.get("WORLD_SIZE", 1)) // self.args.get("tensor_parallel_size", 1)
+        batch = GLOBAL_BATCH // replicas
+        settings = DEFAULTS | {"per_device_train_batch_size": batch, "per_device_eval_batch_size": batch}
+        settings |= {"use_cpu": True} if stock else {}
+        settings |= self.args
+        return kind(settings.pop("output_dir", None) or tempfile.mkdtemp(), **settings)
+
+    def model(self, stock=False, **options):
+        torch.manual_seed(0)
+        if self.kind == "module":
+            return Regressor()
+        model_class, options = getattr(hf, KINDS[self.kind][0]), {"dtype": torch.float32} | options
+        if stock:
+            model = model_class.from_pretrained(self.folder, **options)
+        else:
+            model = optimum_gaudi.from_pretrained(model_class, self.folder, **options)
+        return add_lora(model, **(self.lora if isinstance(self.lora, dict) else {})) if self.lora else model
+
+    def trainer(self, stock=False, model=None, trainer_class=None, args=None, **keywords):
+        args = args or self.arguments(stock)
+        if self.kind == "t5":
+            trainer_class = trainer_class or (hf.Seq2SeqTrainer if stock else GaudiSeq2SeqTrainer)
+        trainer_class = trainer_class or (hf.Trainer if stock else GaudiTrainer)
+        data = examples(KINDS[self.kind][3])
+        keywords = {"train_dataset": data, "eval_dataset": data[:12], "data_collator": collate} | keywords
+        return trainer_class(model=model or self.model(stock), args=args, **keywords)
+
+
+@dataclass
+class Result:
+    losses: list
+    norms: list
+    local_share: float  # of the model's weights that this rank holds
+
+
+def result_of(trainer, total):
+    steps = [entry for entry in trainer.state.log_history if "loss" in entry]
+    held = sum(local(getattr(weight, "ds_tensor", weight)).numel() for weight in trainer.model.parameters())
+    return Result([step["loss"] for step in steps], [step["grad_norm"] for step in steps], held / total)
+
+
+def train(job, stock=False, resume=None, save=None, **keywords):
+    trainer = job.trainer(stock, **keywords)
+    total = sum(getattr(weight, "ds_numel", weight.numel()) for weight in trainer.model.parameters())
+    trainer.train(resume_from_checkpoint=resume)
+    if save:
+        trainer.save_model(str(save))
+    return result_of(trainer, total)
+
+
+def oracle(job, **keywords):
+    """Stock Trainer on the CPU, in this process."""
+    result = train(job, stock=True, **keywords)
+    forget_earlier_runs()
+    return result
+
+
+def assert_same_run(ours, theirs, tolerance=1e-5):
+    assert len(theirs.losses) > 1
+    torch.testing.assert_close(ours.losses, theirs.losses, atol=tolerance, rtol=0)
+    torch.testing.assert_close(ours.norms, theirs.norms, atol=0, rtol=100 * tolerance)
+
+
+def assert_same_files(ours, theirs, name="model.safetensors", tolerance=1e-4):
+    from safetensors.torch import load_file
+
+    torch.testing.assert_close(load_file(f"{ours}/{name}"), load_file(f"{theirs}/{name}"), atol=tolerance, rtol=0)
