@@ -1,0 +1,84 @@
+"""Flags that every example takes. A script adds its own by subclassing."""
+
+import logging
+from dataclasses import dataclass, fields
+from typing import Any
+
+from transformers import HfArgumentParser, set_seed
+from transformers.hf_argparser import HfArg
+
+from optimum_gaudi import GaudiTrainingArguments
+
+logger = logging.getLogger("examples")
+
+NO_EFFECT = "No effect: "
+
+
+def no_effect(reason: str) -> Any:
+    """Declare an optimum-habana flag that is accepted and answered with the reason why it does nothing."""
+    return HfArg(default=None, help=f"{NO_EFFECT}{reason}.")
+
+
+@dataclass
+class ModelArguments:
+    # No `use_cache` here: TrainingArguments owns that flag, and a second one breaks the parser.
+    model_name_or_path: str = HfArg(help="A model on the Hub, or a local folder.")
+    tokenizer_name: str | None = HfArg(default=None, help="The tokenizer, if it is not the model's.")
+    model_revision: str = HfArg(default="main", help="A branch, tag or commit of the model.")
+    cache_dir: str | None = HfArg(default=None, help="Where downloaded models are kept.")
+    trust_remote_code: bool = HfArg(default=False, help="Allow the model's repository to run its own code.")
+    low_cpu_mem_usage: bool | None = no_effect("transformers always loads weights without a second copy")
+    attn_softmax_bf16: bool | None = no_effect("the stock model's attention chooses the precision of its softmax")
+    use_fused_rope: bool | None = no_effect("the stock model computes its own rotary embeddings")
+
+
+@dataclass
+class DataArguments:
+    dataset_name: str | None = HfArg(default=None, help="A data set on the Hub.")
+    dataset_config_name: str | None = HfArg(default=None, help="The configuration of that data set.")
+    train_file: str | None = HfArg(default=None, help="A local file to train on.")
+    validation_file: str | None = HfArg(default=None, help="A local file to evaluate on.")
+    validation_split_percentage: float = HfArg(default=0, help="Percent of the training rows to hold out instead.")
+    max_train_samples: int | None = HfArg(default=None, help="Train on the first rows only.")
+    max_eval_samples: int | None = HfArg(default=None, help="Evaluate on the first rows only.")
+
+    def __post_init__(self) -> None:
+        if not (self.dataset_name or self.train_file or self.validation_file):
+            raise ValueError("No data was given. Pass --dataset_name or --train_file.")
+        if self.dataset_name and self.train_file:
+            raise ValueError(f"Both --dataset_name {self.dataset_name} and --train_file were given. Keep one.")
+        if self.dataset_config_name and not self.dataset_name:
+            raise ValueError(f"--dataset_config_name {self.dataset_config_name} needs --dataset_name.")
+        if not 0 <= self.validation_split_percentage < 100:
+            raise ValueError(
+                f"--validation_split_percentage is {self.validation_split_percentage:g}. Pass 0 or more, below 100."
+            )
+        for flag in ("max_train_samples", "max_eval_samples"):
+            if (limit := getattr(self, flag)) is not None and limit < 1:
+                raise ValueError(f"--{flag} {limit} leaves no rows. Pass 1 or more.")
+
+
+def start_logging(args: GaudiTrainingArguments) -> None:
+    """Let the examples' messages through on rank 0 only, so that each is printed once."""
+    logging.basicConfig(format="%(message)s")
+    logger.setLevel(logging.INFO if args.process_index == 0 else logging.ERROR)
+
+
+def parse_arguments(
+    *groups: type, training: type = GaudiTrainingArguments, argv: list[str] | None = None
+) -> tuple[Any, ...]:
+    """Parse the command line into one object per group, then the training arguments; start logging and seed."""
+    parser = HfArgumentParser([*groups, training])
+    *parsed, args = parser.parse_args_into_dataclasses(argv)
+    if not (args.do_train or args.do_eval):
+        parser.error("there is nothing to do: pass --do_train, --do_eval or both")
+    if args.resume_from_checkpoint and not args.do_train:
+        parser.error("--resume_from_checkpoint continues training: pass --do_train too")
+    start_logging(args)
+    for group in parsed:
+        for flag in fields(group):
+            text = flag.metadata.get("help", "")
+            if text.startswith(NO_EFFECT) and getattr(group, flag.name) is not None:
+                logger.warning("--%s has no effect: %s", flag.name, text.removeprefix(NO_EFFECT))
+    set_seed(args.seed)
+    return *parsed, args

@@ -1,0 +1,41 @@
+"""Train, save, evaluate and report. Every rank calls these; rank 0 prints and writes."""
+
+import math
+
+from transformers import Trainer
+
+
+def train_and_evaluate(trainer: Trainer, *, perplexity: bool = False) -> None:
+    """Do what --do_train and --do_eval ask for, and write train_results.json and eval_results.json."""
+    if trainer.args.do_train:
+        metrics = trainer.train(resume_from_checkpoint=checkpoint_to_resume(trainer)).metrics
+        trainer.save_model()
+        trainer.save_state()
+        metrics["train_samples"] = len(trainer.train_dataset)
+        if perplexity:
+            metrics["train_perplexity"] = to_perplexity(metrics["train_loss"])
+        report(trainer, "train", metrics)
+    if trainer.args.do_eval:
+        metrics = trainer.evaluate()
+        metrics["eval_samples"] = len(trainer.eval_dataset)
+        if perplexity:
+            metrics["perplexity"] = to_perplexity(metrics["eval_loss"])
+        report(trainer, "eval", metrics)
+
+
+def checkpoint_to_resume(trainer: Trainer) -> str | bool | None:
+    """A folder, or True for the newest checkpoint. The command line gives both as strings."""
+    value = trainer.args.resume_from_checkpoint
+    return {"true": True, "false": None}.get(str(value).lower(), value)
+
+
+def to_perplexity(loss: float) -> float:
+    try:
+        return math.exp(loss)
+    except OverflowError:
+        return math.inf
+
+
+def report(trainer: Trainer, split: str, metrics: dict[str, float]) -> None:
+    trainer.log_metrics(split, metrics)
+    trainer.save_metrics(split, metrics)
