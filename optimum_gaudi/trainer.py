@@ -125,6 +125,8 @@ class GaudiTrainerMixin(CheckpointHooks):
 
     def evaluation_loop(self, dataloader: Any, *positional: Any, **keywords: Any) -> Any:
         self._prepare_model()
+        if self.gather_function == self.accelerator.gather:  # Seq2SeqTrainer's choice keeps the last batch's filler
+            self.gather_function = self.accelerator.gather_for_metrics
         output = super().evaluation_loop(dataloader, *positional, **keywords)
         self._layout.settle(self.model)
         return output

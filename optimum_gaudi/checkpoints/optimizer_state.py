@@ -13,6 +13,7 @@ import torch.distributed.checkpoint as dcp
 from torch import nn
 from torch.distributed.checkpoint.metadata import ChunkStorageMetadata, MetadataIndex, TensorProperties
 from torch.distributed.checkpoint.planner import TensorWriteData, WriteItem, WriteItemType
+from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
 
 from .. import ranks
 from ..sharding.layout import Layout, ShardedLayout
@@ -31,27 +32,36 @@ Groups = list[dict[str, Any]]
 
 @dataclass
 class _Rows:
-    """One rank's rows of a tensor, in the protocol that `torch.distributed.checkpoint` takes from sharded types."""
+    """One rank's rows of a tensor."""
 
     piece: Piece
     values: torch.Tensor
 
-    def __create_chunk_list__(self) -> list[ChunkStorageMetadata]:
+    @property
+    def chunk(self) -> ChunkStorageMetadata:
         offsets = torch.Size([self.piece.span.start] + [0] * (self.values.ndim - 1))
-        return [ChunkStorageMetadata(offsets, self.values.shape)]
-
-    def __create_write_items__(self, key: str, _: Any) -> list[WriteItem]:
-        (chunk,) = self.__create_chunk_list__()
-        data = TensorWriteData(chunk, TensorProperties(self.values.dtype), self.piece.shape)
-        return [WriteItem(MetadataIndex(key, chunk.offsets), WriteItemType.SHARD, tensor_data=data)]
+        return ChunkStorageMetadata(offsets, self.values.shape)
 
 
 class _SavePlanner(dcp.DefaultSavePlanner):
+    def create_local_plan(self) -> dcp.SavePlan:
+        items = []
+        for key, rows in self.state_dict.items():
+            data = TensorWriteData(rows.chunk, TensorProperties(rows.values.dtype), rows.piece.shape)
+            items.append(WriteItem(MetadataIndex(key, rows.chunk.offsets), WriteItemType.SHARD, tensor_data=data))
+        return dcp.SavePlan(items)
+
     def lookup_object(self, index: MetadataIndex) -> torch.Tensor:
         return self.state_dict[index.fqn].values
 
 
 class _LoadPlanner(dcp.DefaultLoadPlanner):
+    def create_local_plan(self) -> dcp.LoadPlan:
+        stored, items = self.metadata.state_dict_metadata, []
+        for key, rows in self.state_dict.items():
+            items += create_read_items_for_chunk_list(key, stored[key], [rows.chunk])
+        return dcp.LoadPlan(items)
+
     def lookup_tensor(self, index: MetadataIndex) -> torch.Tensor:
         return self.state_dict[index.fqn].values
 
@@ -210,9 +220,7 @@ def _read_rows(wanted: dict[str, _Rows], folder: Path) -> None:
                 "resume on the same nodes, or copy all the rank files into this folder."
             )
     if wanted:
-        dcp.load(
-            dict(wanted), storage_reader=reader, planner=_LoadPlanner(flatten_state_dict=False), no_dist=True
-        )
+        dcp.load(dict(wanted), storage_reader=reader, planner=_LoadPlanner(flatten_state_dict=False), no_dist=True)
 
 
 def _read_stock(named: list[dict[str, torch.Tensor]], layout: Layout, folder: Path) -> tuple[State, Groups]:

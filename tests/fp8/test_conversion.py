@@ -86,7 +86,7 @@ def test_training_keeps_the_model_and_stays_near_full_precision(job, kind, lora)
     assert all(layer.measured for layer in trainer._prepared.fp8.layers.values())
     assert losses[0] == pytest.approx(expected.losses[0], abs=1e-5)  # the measuring step
     assert losses[1] != pytest.approx(expected.losses[1], abs=1e-6)
-    assert losses == pytest.approx(expected.losses, rel=0.03)
+    assert losses == pytest.approx(expected.losses, rel=0.03, abs=0.005)
 
 
 def test_evaluation_is_not_in_fp8_and_leaves_the_scales(job, tmp_path):

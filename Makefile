@@ -1,0 +1,39 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN = $(VENV)/bin
+READY = $(VENV)/.ready
+export PATH := $(abspath $(BIN)):$(PATH)
+
+# On a Gaudi machine the environment sees the system's packages, so Intel's torch stays in use.
+GAUDI = $(shell $(PYTHON) -c "import importlib.util as u; print('yes' if u.find_spec('habana_frameworks') else '')")
+TORCH ?= torch==2.13.0
+
+.PHONY: setup demo lint test test-slow test-lowest
+
+setup: $(READY)
+
+$(READY): pyproject.toml
+	$(PYTHON) -m venv $(if $(GAUDI),--system-site-packages) $(VENV)
+	$(if $(GAUDI),,$(BIN)/pip install --quiet "$(TORCH)")
+	$(BIN)/pip install --quiet --editable ".[dev]"
+	touch $@
+
+demo: $(READY)
+	$(BIN)/gaudi-spawn --world_size 2 examples/demo.py
+
+lint: $(READY)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+test: $(READY)
+	$(BIN)/pytest --numprocesses 2
+
+test-slow: $(READY)
+	$(BIN)/pytest -m slow
+
+# The lowest versions that pyproject.toml admits, laid over the environment.
+test-lowest: $(READY)
+	$(BIN)/pip install --quiet --upgrade --no-deps --target $(VENV)/lowest \
+		$$(grep -oE '(transformers|accelerate|peft)>=[0-9.]+' pyproject.toml | sed 's/>=/==/')
+	PYTHONPATH=$(abspath $(VENV))/lowest $(BIN)/pytest --numprocesses 2

@@ -1,0 +1,54 @@
+"""The package as a user gets it: installed outside the checkout."""
+
+import os
+import subprocess
+import sys
+import tomllib
+from pathlib import Path
+
+import pytest
+from packaging.requirements import Requirement
+
+ROOT = Path(__file__).parents[1]
+SCRIPT = """
+import sys
+import optimum_gaudi as gaudi
+from transformers import AutoModelForCausalLM
+
+args = gaudi.GaudiTrainingArguments("out", fp8=True, fsdp=True, max_steps=3, learning_rate=1e-2, logging_steps=1)
+model = gaudi.from_pretrained(AutoModelForCausalLM, sys.argv[1])
+trainer = gaudi.GaudiTrainer(model, args, train_dataset=[{"input_ids": [5, 6, 7], "labels": [5, 6, 7]}] * 48)
+trainer.train()
+first, *_, last, _ = trainer.state.log_history
+print(gaudi.__file__, "learned" if last["loss"] < first["loss"] else "stalled")
+"""
+
+
+def run(*command, **options):
+    done = subprocess.run(list(map(str, command)), capture_output=True, text=True, timeout=400, **options)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done
+
+
+@pytest.mark.parametrize("version", ["2.9.0a0+git1234567", "2.9.0+hpu", "2.11.0", "2.13.0a0", "3.0.0"])
+def test_the_vendors_torch_is_never_replaced(version):
+    listed = map(Requirement, tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"])
+    assert next(item for item in listed if item.name == "torch").specifier.contains(version, prereleases=True)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_two_ranks_with_fp8_and_fsdp_from_an_install(job, tmp_path, source):
+    pip, site = (sys.executable, "-m", "pip"), tmp_path / "site"
+    package = f"git+file://{ROOT}"
+    if source == "wheel":
+        run(*pip, "wheel", "--no-deps", "--wheel-dir", tmp_path, package)
+        (package,) = tmp_path.glob("*.whl")
+    run(*pip, "install", "--no-deps", "--target", site, package)
+    assert not (site / "tests").exists()
+    (tmp_path / "train.py").write_text(SCRIPT)
+    environment = os.environ | {"PYTHONPATH": str(site)}
+    done = run(site / "bin/gaudi-spawn", "--world_size", 2, "train.py", job().folder, cwd=tmp_path, env=environment)
+    assert done.stdout.count(f"{site}/optimum_gaudi/__init__.py learned") == 2
+    assert "FSDP2 over 2 ranks" in done.stderr
+    assert "14 layers converted" in done.stderr

@@ -1,0 +1,39 @@
+"""The private names of other libraries that we lean on. A release that removes one fails here, by name."""
+
+import pkgutil
+
+import pytest
+import transformers as hf
+
+from optimum_gaudi import GaudiArgumentsMixin, GaudiTrainerMixin
+
+OVERRIDDEN = {
+    "transformers:Trainer": """_build_accelerator_args _clip_grad_norm _get_grad_norm _load_best_model
+        _load_from_checkpoint _load_optimizer_and_scheduler _maybe_log_save_evaluate _move_model_to_device
+        _prepare_for_training _run_epoch _save_optimizer_and_scheduler""",
+    "transformers:TrainingArguments": "_process_fsdp_args",
+}
+USED = {
+    "transformers:Trainer": "_save",
+    "transformers:TrainingArguments": "_setup_devices",
+    "transformers:PreTrainedModel": "_from_config",
+    "torch.distributed:distributed_c10d": "_get_default_store",
+}
+
+
+@pytest.mark.parametrize(
+    "name",
+    [f"{owner}.{name}" for table in (OVERRIDDEN, USED) for owner, names in table.items() for name in names.split()],
+)
+def test_name_exists(name):
+    assert pkgutil.resolve_name(name) is not None
+
+
+@pytest.mark.parametrize(
+    ("ours", "stock"), [(GaudiTrainerMixin, hf.Trainer), (GaudiArgumentsMixin, hf.TrainingArguments)]
+)
+def test_every_private_override_is_listed(ours, stock):
+    private = {
+        name for name in dir(ours) if name.startswith("_") and not name.startswith("__") and hasattr(stock, name)
+    }
+    assert private == set(OVERRIDDEN[f"transformers:{stock.__name__}"].split())
