@@ -56,14 +56,12 @@ class _SavePlanner(dcp.DefaultSavePlanner):
 
 
 class _LoadPlanner(dcp.DefaultLoadPlanner):
-    def create_local_plan(self) -> dcp.LoadPlan:
-        stored, items = self.metadata.state_dict_metadata, []
-        for key, rows in self.state_dict.items():
-            items += create_read_items_for_chunk_list(key, stored[key], [rows.chunk])
-        return dcp.LoadPlan(items)
+    def __init__(self, wanted: dict[str, _Rows]) -> None:
+        super().__init__()
+        self.wanted = wanted
 
     def lookup_tensor(self, index: MetadataIndex) -> torch.Tensor:
-        return self.state_dict[index.fqn].values
+        return self.wanted[index.fqn].values
 
 
 def _own_rows(shape: torch.Size) -> Piece:
@@ -188,9 +186,9 @@ def _read_shards(parameters: dict[str, torch.Tensor], layout: Layout, folder: Pa
         wanted = {}
         for name, parameter in parameters.items():
             for key, dtype in settings["sharded"].get(name, {}).items():
-                rows = _own_rows(layout.shape(name, parameter))
-                shape = rows.cut(torch.empty(rows.shape, device="meta")).shape
-                wanted[f"{name}/{key}"] = _Rows(rows, torch.empty(shape, dtype=getattr(torch, dtype)))
+                piece = _own_rows(layout.shape(name, parameter))
+                shape = piece.cut(torch.empty(piece.shape, device="meta")).shape
+                wanted[f"{name}/{key}"] = _Rows(piece, torch.empty(shape, dtype=getattr(torch, dtype)))
         _read_rows({key: rows for key, rows in wanted.items() if rows.values.numel()}, folder / SHARDS)
     state = settings["small"]
     for full_key in list(wanted):
@@ -209,7 +207,8 @@ def _read_shards(parameters: dict[str, torch.Tensor], layout: Layout, folder: Pa
 
 def _read_rows(wanted: dict[str, _Rows], folder: Path) -> None:
     reader = dcp.HuggingFaceStorageReader(str(folder))
-    stored = reader.read_metadata().state_dict_metadata
+    metadata, items = reader.read_metadata(), []
+    stored = metadata.state_dict_metadata
     for key, rows in wanted.items():
         span = rows.piece.span
         chunks = stored[key].chunks if key in stored else []
@@ -219,8 +218,9 @@ def _read_rows(wanted: dict[str, _Rows], folder: Path) -> None:
                 f"{folder} lacks rows of '{key}' that rank {ranks.rank()} needs. If each node saved its own part, "
                 "resume on the same nodes, or copy all the rank files into this folder."
             )
-    if wanted:
-        dcp.load(dict(wanted), storage_reader=reader, planner=_LoadPlanner(flatten_state_dict=False), no_dist=True)
+        items += create_read_items_for_chunk_list(key, stored[key], [rows.chunk])
+    reader.set_up_storage_reader(metadata, True)
+    reader.read_data(dcp.LoadPlan(items), _LoadPlanner(wanted)).wait()
 
 
 def _read_stock(named: list[dict[str, torch.Tensor]], layout: Layout, folder: Path) -> tuple[State, Groups]:

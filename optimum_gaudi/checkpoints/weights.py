@@ -2,6 +2,7 @@
 
 import json
 from pathlib import Path
+from typing import Any
 
 import torch
 from safetensors.torch import load_file
@@ -91,7 +92,7 @@ def _read(model: nn.Module, layout: Layout, folder: Path) -> Tensors:
             saved |= load_file(path)
         if isinstance(model, PreTrainedModel) and any(key not in outline for key in saved):
             # The file has the keys of the original checkpoint, which transformers renames or fuses on load.
-            model_class = next(cls for cls in type(model).__mro__ if not cls.__name__.startswith("FSDP"))
+            model_class: Any = next(cls for cls in type(model).__mro__ if not cls.__name__.startswith("FSDP"))
             saved = model_class.from_pretrained(folder, dtype="auto").state_dict()
     first = first_names(tensors)
     sources = {first[key]: value for key, value in saved.items() if key in outline}

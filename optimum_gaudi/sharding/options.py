@@ -97,7 +97,8 @@ def _by_class(model: nn.Module, names: tuple[str, ...]) -> list[nn.Module]:
 
 def _by_size(module: nn.Module, minimum: int) -> tuple[list[nn.Module], int]:
     """The units under `module`, and the number of weights that they leave over."""
-    units, size = [], sum(weight.numel() for weight in module.parameters(recurse=False))
+    units: list[nn.Module] = []
+    size = sum(weight.numel() for weight in module.parameters(recurse=False))
     for child in module.children():
         inner, rest = _by_size(child, minimum)
         units, size = units + inner, size + rest
