@@ -1,0 +1,70 @@
+"""Loads the C++ half and tells it which ops to take over."""
+
+import ctypes
+import os
+from pathlib import Path
+
+from . import build
+
+# The ops that CPU autocast casts, so that losses can be compared exactly with a CPU run. A card lowers more.
+LOWER = "linear matmul mm bmm addmm baddbmm addbmm conv1d conv2d conv3d scaled_dot_product_attention"
+FP32 = (
+    "cross_entropy_loss nll_loss mse_loss l1_loss smooth_l1_loss kl_div "
+    "binary_cross_entropy binary_cross_entropy_with_logits"
+)
+PROMOTE = "cat stack index_copy"
+
+_library = None
+
+
+def autoload():
+    """Runs at the end of `import torch`."""
+    import habana_frameworks.torch  # noqa: F401
+
+
+def load():
+    global _library
+    import torch  # may come back here through `autoload`
+
+    if _library is None:
+        path = str(build.library())
+        torch.ops.load_library(path)
+        if torch._C._get_accelerator().type != "hpu":  # torch keeps the answer to its first accelerator query
+            raise RuntimeError(
+                "The simulated HPU was loaded too late: put its folder on sys.path before `import torch`."
+            )
+        _library = ctypes.CDLL(path)
+        ops = [name for name in torch._C._dispatch_get_all_op_names() if name.startswith("aten::")]
+        _claim_cpu_kernels(torch._C, ops)
+        _register_autocast(torch._C, ops)
+    return _library
+
+
+def _claim_cpu_kernels(dispatcher, ops):
+    """A composite kernel outranks a backend fallback, and would give other numerics than the CPU's own kernel."""
+    has_kernel = dispatcher._dispatch_has_kernel_for_dispatch_key
+    for op in ops:
+        wanted = has_kernel(op, "CPU") or op in ("aten::convolution", "aten::convolution_backward")
+        if wanted and not has_kernel(op, "HPU"):
+            _library.sim_route(op.encode())
+
+
+def _op_list(variable, default):
+    return (Path(os.environ[variable]).read_text() if variable in os.environ else default).split()
+
+
+def _register_autocast(dispatcher, ops):
+    policies = dict.fromkeys(PROMOTE.split(), b"promote")
+    policies |= dict.fromkeys(_op_list("PT_HPU_AUTOCAST_FP32_OPS_LIST", FP32), b"fp32")
+    policies |= dict.fromkeys(_op_list("PT_HPU_AUTOCAST_LOWER_PRECISION_OPS_LIST", LOWER), b"lower")
+    for op in ops:
+        name, _, overload = op.removeprefix("aten::").partition(".")
+        if name not in policies or not dispatcher._dispatch_has_kernel(op):
+            continue
+        if not dispatcher._get_schema(f"aten::{name}", overload).is_mutable:
+            _library.sim_autocast(op.encode(), policies[name])
+
+
+def set_memory_limit(size):
+    """Allocations that would take the card's memory in use above `size` bytes raise OutOfMemoryError."""
+    load().sim_limit(ctypes.c_int64(size))
