@@ -1,29 +1,30 @@
-"""torch.hpu for the simulated device."""
+"""`torch.hpu`. Like the real module it has no `empty_cache`, and has the graph APIs in lazy mode only."""
 
-import contextlib, os
+import contextlib
+import os
+
 import torch
-from . import random
-from .random import *
+from hpusim.mode import is_lazy
 
-_acc = torch._C
+from . import graphs, metrics, random  # noqa: F401
+from .memory import *  # noqa: F403
+from .random import *  # noqa: F403
+from .streams import *  # noqa: F403
+
+_recompute_sdp = True
 
 
-class Stream(torch.Stream):
-    def __new__(cls, device=None, priority=0):
-        return super().__new__(cls, "hpu", priority=priority)
-
-
-class Event(torch.Event):
-    def __new__(cls, enable_timing=False):
-        return super().__new__(cls, "hpu", enable_timing=enable_timing)
+def __getattr__(name):
+    if name in graphs.__all__ and is_lazy():
+        return getattr(graphs, name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 
 def init():
-    pass
+    """The simulated card needs no start-up."""
 
 
-def _lazy_init():
-    pass
+_lazy_init = init
 
 
 def is_initialized():
@@ -31,7 +32,7 @@ def is_initialized():
 
 
 def is_available():
-    return True
+    return device_count() > 0
 
 
 def is_bf16_supported():
@@ -39,7 +40,15 @@ def is_bf16_supported():
 
 
 def device_count():
-    return int(os.environ.get("HPUSIM_CARDS", 8))
+    return int(os.environ.get("HPUSIM_CARDS", "8"))
+
+
+def get_device_name(device=None):
+    return os.environ.get("HPUSIM_DEVICE_NAME", "GAUDI2")
+
+
+def get_device_properties(device=None):
+    return f"(name={get_device_name()}, simulated)"
 
 
 def current_device():
@@ -47,66 +56,31 @@ def current_device():
 
 
 def set_device(device):
-    pass  # picks a card on real hardware; tensors stay on hpu:0
+    """On a real machine this picks the card. Tensors are on hpu:0 either way."""
 
 
 def device(device):
     return contextlib.nullcontext()
 
 
-def get_device_name(device=None):
-    return os.environ.get("HPUSIM_DEVICE_NAME", "GAUDI2")
-
-
 def synchronize():
-    _acc._accelerator_synchronizeDevice(0)
+    torch._C._accelerator_synchronizeDevice(0)
 
 
-def current_stream(device=None):
-    return _acc._accelerator_getStream(0)
+def enable_recompute_sdp(enabled):
+    global _recompute_sdp
+    _recompute_sdp = enabled
 
 
-def default_stream(device=None):
-    return torch.Stream(stream_id=0, device_index=0, device_type=current_stream().device_type)
-
-
-def set_stream(stream):
-    _acc._accelerator_setStream(stream)
+def recompute_sdp_enabled():
+    return _recompute_sdp
 
 
 @contextlib.contextmanager
-def stream(stream):
-    before = current_stream()
-    set_stream(before if stream is None else stream)
+def sdp_kernel(enable_recompute=True):
+    before = recompute_sdp_enabled()
+    enable_recompute_sdp(enable_recompute)
     try:
         yield
     finally:
-        set_stream(before)
-
-
-def mem_get_info(device=None):
-    return _acc._accelerator_getMemoryInfo(0)
-
-
-def memory_stats(device=None):
-    s = _acc._accelerator_getDeviceStats(0)["allocated_bytes"]["all"]
-    return {"Limit": mem_get_info()[1], "InUse": s["current"], "MaxInUse": s["peak"]}
-
-
-def memory_allocated(device=None):
-    return memory_stats()["InUse"]
-
-
-def max_memory_allocated(device=None):
-    return memory_stats()["MaxInUse"]
-
-
-def reset_peak_memory_stats(device=None):
-    _acc._accelerator_resetPeakStats(0)
-
-
-def memory_reserved(device=None):
-    return memory_stats()["Limit"]
-
-
-max_memory_reserved = memory_cached = max_memory_cached = memory_reserved
+        enable_recompute_sdp(before)

@@ -1,0 +1,64 @@
+"""FusedSDPA, computed by torch's attention."""
+
+import torch
+from hpusim.traced import noted
+
+from .. import hpu
+
+
+def check_arguments(q, k, v, attn_mask, is_causal, softmax_mode, recompute):
+    assert softmax_mode.lower() in ("none", "fast", "fp32"), f"Unknown softmax_mode {softmax_mode}"
+    assert q.is_hpu and q.dim() == 4, "FusedSDPA takes hpu tensors of shape [batch, heads, sequence, size]"
+    assert q.dtype == k.dtype == v.dtype, f"q, k and v need one dtype; got {q.dtype}, {k.dtype} and {v.dtype}"
+    if attn_mask is not None and q.shape[1] != k.shape[1]:
+        assert attn_mask.dim() == 4, "Grouped-query attention needs a 4-D mask"
+    if q.requires_grad or k.requires_grad or v.requires_grad:
+        assert attn_mask is None or not is_causal, "A mask together with is_causal is for inference only"
+        assert softmax_mode != "fp32", "fp32 softmax is for inference only"
+        assert is_causal or not (softmax_mode == "fast" and recompute), "Fast softmax with recompute needs is_causal"
+
+
+def attend(q, k, v, mask, dropout_p, is_causal, scale):
+    if mask is not None and is_causal:
+        visible = torch.ones(q.shape[-2], k.shape[-2], dtype=torch.bool, device=q.device).tril()
+        mask = mask & visible if mask.dtype == torch.bool else torch.where(visible, mask, -torch.inf)
+        is_causal = False
+    with torch.autocast("hpu", enabled=False):
+        return torch.nn.functional.scaled_dot_product_attention(
+            q, k, v, mask, dropout_p, is_causal, scale=scale, enable_gqa=q.shape[1] != k.shape[1]
+        )
+
+
+class FusedSDPA:
+    @staticmethod
+    def apply(
+        q,
+        k,
+        v,
+        attn_mask=None,
+        dropout_p=0.0,
+        is_causal=False,
+        scale=None,
+        softmax_mode="None",
+        recompute_mode=None,
+        valid_seq_len=None,
+        seq_padding_type="left",
+        return_dropout_mask=False,
+        return_attn_probs=False,
+        /,
+    ):
+        if valid_seq_len is not None or return_dropout_mask or return_attn_probs:
+            raise NotImplementedError("valid_seq_len, return_dropout_mask and return_attn_probs are not simulated.")
+        recompute = hpu.recompute_sdp_enabled() if recompute_mode is None else recompute_mode
+        check_arguments(q, k, v, attn_mask, is_causal, softmax_mode, recompute)
+        q = noted(
+            q,
+            "FusedSDPA",
+            has_mask=attn_mask is not None,
+            dropout_p=dropout_p,
+            is_causal=is_causal,
+            scale=scale,
+            softmax_mode=softmax_mode,
+            recompute_mode=recompute_mode,
+        )
+        return attend(q, k, v, attn_mask, dropout_p, is_causal, scale)
