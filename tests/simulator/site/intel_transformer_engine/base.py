@@ -13,7 +13,8 @@ from .scaling import E5M2_MAX, ModuleState, Scales, by_handle
 
 torch.library.define(
     "hpusim::te_forward",
-    "(Tensor handle, Tensor[] tensors, bool training, bool grad_enabled, str op, str details) -> (Tensor, Tensor, Tensor)",
+    "(Tensor handle, Tensor[] tensors, bool training, bool grad_enabled, str op, str details)"
+    " -> (Tensor, Tensor, Tensor)",
 )
 torch.library.define("hpusim::te_backward", "(Tensor ticket, Tensor gradient, str op) -> Tensor")
 

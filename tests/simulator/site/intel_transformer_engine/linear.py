@@ -65,7 +65,7 @@ class Linear(TransformerEngineBaseModule):
             raise NotImplementedError("Keeping FP8 weights between micro-batches is not simulated.")
         weight = self.weight if weight is None else weight
         bias = (self.bias if bias is None else bias) if self.use_bias else None
-        assert inp.is_hpu and weight.is_hpu, "The input and the weight must be on hpu"
+        assert inp.device.type == "hpu" and weight.device.type == "hpu", "The input and the weight must be on hpu"
         assert inp.shape[-1] == weight.shape[-1], "The input's last dimension does not fit the weight"
         if torch.is_autocast_enabled("hpu"):
             inp = inp.to(torch.get_autocast_dtype("hpu"))

@@ -8,7 +8,9 @@ from .. import hpu
 
 def check_arguments(q, k, v, attn_mask, is_causal, softmax_mode, recompute):
     assert softmax_mode.lower() in ("none", "fast", "fp32"), f"Unknown softmax_mode {softmax_mode}"
-    assert q.is_hpu and q.dim() == 4, "FusedSDPA takes hpu tensors of shape [batch, heads, sequence, size]"
+    assert q.device.type == "hpu" and q.dim() == 4, (
+        "FusedSDPA takes hpu tensors of shape [batch, heads, sequence, size]"
+    )
     assert q.dtype == k.dtype == v.dtype, f"q, k and v need one dtype; got {q.dtype}, {k.dtype} and {v.dtype}"
     if attn_mask is not None and q.shape[1] != k.shape[1]:
         assert attn_mask.dim() == 4, "Grouped-query attention needs a 4-D mask"
