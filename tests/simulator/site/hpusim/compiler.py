@@ -8,13 +8,25 @@ compilations = []  # one FX graph each; a test may clear it
 durations = []  # in microseconds, for the `graph_compilation` metric
 
 
+def _tolerate_strides(graph, example_inputs):
+    """torch traces an HPU's elementwise results as contiguous, but the CPU kernels keep their inputs' strides."""
+    import torch
+    from torch._dynamo.backends.debugging import boxed_nop
+
+    for node in graph.graph.nodes:
+        if node.target in (torch.ops.aten.view.default, torch.ops.aten._unsafe_view.default):
+            node.target = torch.ops.aten.reshape.default
+    graph.recompile()
+    return boxed_nop(graph, example_inputs)
+
+
 def hpu_backend(graph, example_inputs, **settings):
-    from torch._dynamo import lookup_backend
+    from torch._dynamo.backends.debugging import aot_eager
 
     if is_lazy():
         raise RuntimeError("hpu_backend is available in eager mode only: set PT_HPU_LAZY_MODE=0")
     compilations.append(graph)
     start = time.perf_counter_ns()
-    compiled = lookup_backend("aot_eager")(graph, example_inputs)
+    compiled = aot_eager(graph, example_inputs, fw_compiler=_tolerate_strides, bw_compiler=_tolerate_strides)
     durations.append((time.perf_counter_ns() - start) // 1000)
     return compiled
