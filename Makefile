@@ -8,7 +8,7 @@ export PATH := $(abspath $(BIN)):$(PATH)
 GAUDI = $(shell $(PYTHON) -c "import importlib.util as u; print('yes' if u.find_spec('habana_frameworks') else '')")
 TORCH ?= torch==2.13.0
 
-.PHONY: setup demo lint test test-slow test-lowest
+.PHONY: setup demo lint test test-slow test-lowest test-hpu coverage-hpu
 
 setup: $(READY)
 
@@ -27,10 +27,19 @@ lint: $(READY)
 	$(BIN)/mypy
 
 test: $(READY)
-	$(BIN)/pytest --numprocesses 2
+	$(BIN)/pytest --numprocesses 2 --device cpu
+	$(BIN)/pytest --numprocesses 2 --device sim
 
 test-slow: $(READY)
-	$(BIN)/pytest -m slow
+	$(BIN)/pytest -m slow --device cpu
+	$(BIN)/pytest -m slow --device sim
+
+test-hpu: $(READY)
+	$(BIN)/pytest -m "slow or not slow" --device hpu
+
+coverage-hpu: $(READY)
+	$(BIN)/pytest --device sim tests/devices --cov=optimum_gaudi --cov-report=
+	$(BIN)/coverage report --fail-under=95 --include='*/devices/hpu.py,*/devices/hpu_[ak]*,*/fp8/transformer_engine.py'
 
 # The lowest versions that pyproject.toml admits, laid over the environment.
 test-lowest: $(READY)

@@ -1,12 +1,51 @@
 """Settings that must be in place before torch is imported."""
 
 import os
+import sys
+from pathlib import Path
 
 import pytest
 
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
 os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+
+SIMULATOR = str(Path(__file__).parent / "tests" / "simulator" / "site")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--device", choices=["cpu", "sim", "hpu"], default="cpu", help="what the tests train on")
+    parser.addoption("--rebase", action="store_true", help="record the regression baselines of this device")
+
+
+def pytest_configure(config):
+    device, config.unavailable = config.getoption("--device"), None
+    if device == "cpu":
+        os.environ |= {"CUDA_VISIBLE_DEVICES": "", "USE_TORCH_XLA": "0"}
+    if device == "sim":
+        sys.path.insert(0, SIMULATOR)
+        from hpusim.build import unavailable_reason
+
+        config.unavailable = unavailable_reason()
+        if config.unavailable:
+            sys.path.remove(SIMULATOR)
+            if os.environ.get("CI"):
+                raise pytest.UsageError(f"The simulated HPU must run in CI: {config.unavailable}")
+            return
+        os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [SIMULATOR, os.environ.get("PYTHONPATH")]))
+    from transformers.utils import is_torch_hpu_available
+
+    if is_torch_hpu_available() != (device != "cpu"):
+        found = "an" if is_torch_hpu_available() else "no"
+        raise pytest.UsageError(f"--device {device} does not fit this environment, which has {found} HPU.")
+
+
+def pytest_collection_modifyitems(config, items):
+    elsewhere = {"cpu": {"hpu", "simulator"}, "sim": {"host"}, "hpu": {"host", "simulator"}}
+    unfit = elsewhere[config.getoption("--device")]
+    items[:] = [item for item in items if not unfit & {mark.name for mark in item.iter_markers()}]
+    for item in items if config.unavailable else ():
+        item.add_marker(pytest.mark.skip(reason=config.unavailable))
 
 
 @pytest.fixture(autouse=True)

@@ -4,9 +4,11 @@ from collections import Counter
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import nn
 
 from . import ranks
+from .compilation import compile_model
 from .devices import Device
 from .fp8.layers import Fp8Layers
 from .fp8.recipe import Recipe
@@ -37,13 +39,20 @@ def prepare(model: nn.Module, args: Any, device: Device, layout: Layout, acceler
     """The user's adapters are already on the model, and the optimizer is built afterwards."""
     placeholders = claim_placeholders(model)
     weights = _main_dtype(model)
+    device.admit(model)
     fp8 = None
     if args.fp8:
         recipe = Recipe.from_config(args.fp8_config)
         fp8 = Fp8Layers(model, recipe, device.fp8_engine(recipe))
+    kernels = device.install_kernels(model, fp8)
+    if args.sdp_on_bf16:
+        torch.backends.cuda.allow_fp16_bf16_reduction_math_sdp(True)  # despite its home, it holds for every device
+    if args.torch_compile:
+        kernels.append(compile_model(model, args))
     if layout.sharded:  # adds autocast, and keeps accelerate from wrapping the model for DDP later
         accelerator.prepare_model(model, device_placement=False, evaluation_mode=True)
     root = layout.distribute(model, placeholders)
+    device.capture_training(model)
 
     autocast = f", {args.mixed_precision} autocast" if args.mixed_precision != "no" else ""
     summary = {
@@ -51,6 +60,7 @@ def prepare(model: nn.Module, args: Any, device: Device, layout: Layout, acceler
         "ranks": ranks.world_size(),
         "precision": f"{weights} weights{autocast}",
         "FP8": fp8.describe() if fp8 else "off",
+        "kernels": ", ".join(kernels) or "the model's own",
         "sharding": layout.describe(),
     }
     say("Set-up:" + "".join(f"\n  {topic + ':':<11}{value}" for topic, value in summary.items()))

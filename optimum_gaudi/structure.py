@@ -1,6 +1,7 @@
 """Finds blocks, ties and adapters from a model's structure, never from its name."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from types import MethodType
 
 import torch
 from torch import nn
@@ -106,3 +107,24 @@ def restore_ties(model: nn.Module, ties: dict[str, str]) -> None:
         if tensors[name] is not tensors[first]:
             owner, _, attribute = name.rpartition(".")
             setattr(model.get_submodule(owner), attribute, tensors[first])
+
+
+def run_with_weights(module: nn.Module, inputs: torch.Tensor, **weights: torch.Tensor) -> torch.Tensor | None:
+    """What a leaf module's class computes from these weights, or None if it cannot. The module is not touched."""
+    twin = object.__new__(type(module))
+    vars(twin).update(vars(module), _parameters=module._parameters | weights)
+    try:
+        output = type(module).forward(twin, inputs)
+    except Exception:
+        return None
+    return output if isinstance(output, torch.Tensor) else None
+
+
+def replace_forward(module: nn.Module, stand_in: Callable[[torch.Tensor], torch.Tensor]) -> None:
+    """Route one layer through `stand_in`. As a bound method, which lets compiled blocks share one graph."""
+    module._stand_in = stand_in
+    module.forward = MethodType(_call_stand_in, module)
+
+
+def _call_stand_in(module: nn.Module, *inputs: torch.Tensor, **named: torch.Tensor) -> torch.Tensor:
+    return module._stand_in(*inputs, *named.values())

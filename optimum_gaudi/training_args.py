@@ -10,6 +10,7 @@ from transformers.utils import is_torch_hpu_available
 
 from . import ranks
 from .config_files import require_count
+from .devices import device_for
 from .fp8.recipe import Recipe
 from .messages import say
 from .sharding.options import fsdp_options, normalize_fsdp
@@ -19,6 +20,15 @@ if TYPE_CHECKING:
     _Arguments = TrainingArguments
 else:
     _Arguments = object
+
+_FP8_OPTIONS = ("fp8_config", "flash_attention_fp8", "minimize_memory")
+_COMPILE_OPTIONS = (
+    "allow_unspec_int_on_nn_module",
+    "cache_size_limit",
+    "compile_dynamic",
+    "compile_from_sec_iteration",
+    "use_regional_compilation",
+)
 
 
 def option(default: Any, help: str) -> Any:
@@ -40,6 +50,36 @@ class GaudiArgumentsMixin(_Arguments):  # type: ignore[misc, valid-type]
     throughput_warmup_steps: int = option(0, "First steps of a run that are left out of the rates.")
     adjust_throughput: bool = option(False, "Leave logging, evaluation and saving out of the rates.")
 
+    use_lazy_mode: bool | None = switch("Insist on lazy or eager mode. PT_HPU_LAZY_MODE is what sets it.")
+    pipelining_fwd_bwd: bool = option(False, "In lazy mode, launch the forward pass before backward is recorded.")
+    use_hpu_graphs_for_training: bool = option(False, "In lazy mode, replay recorded training steps.")
+    use_hpu_graphs_for_inference: bool = option(False, "In lazy mode, replay recorded evaluation steps.")
+    max_hpu_graphs: int | None = option(None, "The most HPU graphs to keep.")
+    disable_tensor_cache_hpu_graphs: bool = option(False, "Do not keep the inner tensors of HPU graphs.")
+    non_blocking_data_copy: bool = option(False, "Copy training batches to the device without waiting.")
+
+    use_fused_kernels: bool = option(True, "Use Intel's fused attention, RMSNorm, AdamW and clipping where they fit.")
+    attn_implementation: str | None = option(None, "gaudi_fused_sdpa, sdpa or eager. By default FusedSDPA on an HPU.")
+    flash_attention_causal_mask: bool = option(False, "Use FusedSDPA's causal mode for right-padded batches too.")
+    flash_attention_recompute: bool | None = switch("Recompute attention in backward. On by default.")
+    flash_attention_fast_softmax: bool = option(False, "Use FusedSDPA's faster, less exact softmax.")
+    flash_attention_fp8: bool = option(False, "With fp8, run attention in FP8 too. Needs a Gaudi3.")
+    minimize_memory: bool = option(False, "With fp8, cast weights again in backward instead of keeping a copy.")
+    sdp_on_bf16: bool = option(False, "Let torch's unfused attention sum in bf16.")
+
+    use_regional_compilation: bool | None = switch("With torch_compile, compile block by block. On by default.")
+    compile_dynamic: bool | None = switch("Compile for dynamic shapes. Off by default.")
+    compile_from_sec_iteration: bool = option(False, "Run the first step uncompiled.")
+    cache_size_limit: int | None = option(None, "The most compilations of one function. 64 by default.")
+    allow_unspec_int_on_nn_module: bool | None = switch("The dynamo setting of that name.")
+
+    profiling_steps: int = option(0, "Training steps to write to a trace in output_dir/profile.")
+    profiling_warmup_steps: int = option(0, "Training steps to run before the trace.")
+    profiling_steps_eval: int = option(0, "Evaluation steps to write to a trace.")
+    profiling_warmup_steps_eval: int = option(0, "Evaluation steps to run before the trace.")
+    profiling_record_shapes: bool = option(True, "Put tensor shapes in the traces.")
+    profiling_with_stack: bool = option(False, "Put Python stacks in the traces.")
+
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
         # Without the decorator, a class that only combines two bases would take just this mixin's fields.
@@ -51,6 +91,7 @@ class GaudiArgumentsMixin(_Arguments):  # type: ignore[misc, valid-type]
         _validate(self)
         _choose_device(self)
         super().__post_init__()
+        device_for(self).check_arguments()
         _announce(self)
 
     def _process_fsdp_args(self) -> None:
@@ -80,13 +121,19 @@ def adopt(args: Any) -> None:
         vars(args).pop("_setup_devices", None)
         args.dataloader_pin_memory = False
         args.device  # noqa: B018  (connects the ranks)
+    device_for(args).check_arguments()
     _announce(args)
 
 
 def _validate(args: Any) -> None:
-    require_count(args.throughput_warmup_steps, "throughput_warmup_steps", 0)
-    if args.fp8_config is not None and not args.fp8:
-        say("fp8_config has no effect while fp8 is off. Pass fp8=True to train in FP8.")
+    for added in fields(GaudiArgumentsMixin):
+        value = getattr(args, added.name)
+        if added.type is int or (added.type == int | None and value is not None):
+            require_count(value, added.name, int(added.default is None))
+    compiling = args.torch_compile or args.torch_compile_backend or args.torch_compile_mode
+    for parent, on, children in (("fp8", args.fp8, _FP8_OPTIONS), ("torch_compile", compiling, _COMPILE_OPTIONS)):
+        if not on and (idle := [name for name in children if getattr(args, name)]):
+            say(f"These options have no effect without {parent}=True: {', '.join(idle)}.")
     Recipe.from_config(args.fp8_config)
     if isinstance(args.fp8_config, os.PathLike):
         args.fp8_config = os.fspath(args.fp8_config)

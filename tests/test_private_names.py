@@ -7,6 +7,7 @@ import transformers as hf
 
 from optimum_gaudi import GaudiArgumentsMixin, GaudiTrainerMixin
 
+pytestmark = pytest.mark.host
 OVERRIDDEN = {
     "transformers:Trainer": """_build_accelerator_args _clip_grad_norm _get_grad_norm _load_best_model
         _load_from_checkpoint _load_optimizer_and_scheduler _maybe_log_save_evaluate _move_model_to_device
@@ -16,7 +17,7 @@ OVERRIDDEN = {
 USED = {
     "transformers:Trainer": "_save",
     "transformers:TrainingArguments": "_setup_devices",
-    "transformers:PreTrainedModel": "_from_config",
+    "transformers:PreTrainedModel": "_can_set_attn_implementation _from_config _supports_sdpa",
     "torch.distributed:distributed_c10d": "_get_default_store",
 }
 

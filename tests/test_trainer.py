@@ -176,12 +176,13 @@ def test_bad_arguments_are_named(job, args, message):
         job(**args).arguments()
 
 
-@pytest.mark.skipif(hf.utils.is_torch_hpu_available(), reason="needs a machine with no HPU")
+@pytest.mark.host
 def test_asking_for_a_missing_hpu_names_the_cure(job):
     with pytest.raises(RuntimeError, match=r"no HPU.*use_cpu=True"):
         job(use_habana=True).arguments()
 
 
+@pytest.mark.host
 def test_every_public_name_loads_and_the_package_alone_needs_no_torch():
     assert all(getattr(optimum_gaudi, name).__name__ == name for name in optimum_gaudi.__all__)
     check = "import sys, optimum_gaudi.cli.spawn; sys.exit('torch' in sys.modules)"

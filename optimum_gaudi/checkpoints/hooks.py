@@ -4,13 +4,15 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import torch
+from accelerate.utils import send_to_device
 from torch import nn
 
 from .. import ranks
+from ..overrides import override
 from ..sharding.layout import ShardedLayout
 from ..structure import has_adapters
 from .fp8_state import load_fp8_state, save_fp8_state
-from .optimizer_state import SETTINGS, load_optimizer, save_optimizer
+from .optimizer_state import load_optimizer, reads_optimizer, save_optimizer
 from .weights import gather_state_dict, load_weights, weight_files
 
 if TYPE_CHECKING:
@@ -41,7 +43,9 @@ class CheckpointHooks(_Trainer):
             if self.args.should_save:
                 torch.save(self.lr_scheduler.state_dict(), folder / SCHEDULER)
         else:
-            super()._save_optimizer_and_scheduler(output_dir)
+            on_device = self.optimizer.state_dict  # the file must open on a machine with no card
+            with override(self.optimizer, "state_dict", lambda: send_to_device(on_device(), "cpu")):
+                super()._save_optimizer_and_scheduler(output_dir)
         if fp8 := self._prepare_model().fp8:
             save_fp8_state(fp8, self._layout.model_parallel_ranks, folder)
 
@@ -68,7 +72,7 @@ class CheckpointHooks(_Trainer):
         if checkpoint is None:
             return
         folder = Path(checkpoint)
-        if (self._layout.sharded or (folder / SETTINGS).exists()) and (folder / SCHEDULER).exists():
+        if reads_optimizer(self.model, self.optimizer, self._layout, folder) and (folder / SCHEDULER).exists():
             load_optimizer(self.model, self.optimizer, self._layout, folder)
             self.lr_scheduler.load_state_dict(torch.load(folder / SCHEDULER, weights_only=True))
         else:

@@ -113,7 +113,7 @@ def save_optimizer(model: nn.Module, optimizer: Any, layout: Layout, folder: Pat
             groups = [
                 {**group, "params": list(names)} for group, names in zip(optimizer.param_groups, named, strict=True)
             ]
-            settings = {"class": optimizer_name(optimizer), "groups": groups, "small": small, "sharded": dtypes}
+            settings = {"groups": groups, "small": small, "sharded": dtypes}
             save_tree(settings, folder / SETTINGS)
 
 
@@ -133,10 +133,6 @@ def _is_counter(value: Any) -> bool:
     return isinstance(value, int) or (torch.is_tensor(value) and value.ndim == 0)
 
 
-def optimizer_name(optimizer: Any) -> str:
-    return type(getattr(optimizer, "optimizer", optimizer)).__name__
-
-
 def _write_shards(shards: dict[str, _Rows], folder: Path) -> None:
     # Each rank writes alone, so one that fails cannot leave the others waiting in a collective.
     own = folder / str(ranks.rank())
@@ -153,6 +149,18 @@ def _write_shards(shards: dict[str, _Rows], folder: Path) -> None:
         (written,) = own.iterdir()
         written.rename(folder / f"rank-{ranks.rank():05}.safetensors")
     own.rmdir()
+
+
+def reads_optimizer(model: nn.Module, optimizer: Any, layout: Layout, folder: Path) -> bool:
+    """Whether `load_optimizer` is needed: for shards on either side, and for AdamW, whose kernel is per device."""
+    if layout.sharded or (folder / SETTINGS).exists() or (folder / "optimizer.bin").exists():
+        return True
+    own = set(model.parameters()).issuperset(p for group in optimizer.param_groups for p in group["params"])
+    return (
+        own
+        and type(getattr(optimizer, "optimizer", optimizer)) is torch.optim.AdamW
+        and (folder / "optimizer.pt").exists()
+    )
 
 
 def load_optimizer(model: nn.Module, optimizer: Any, layout: Layout, folder: Path) -> None:

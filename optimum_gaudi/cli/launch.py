@@ -1,5 +1,6 @@
 """Builds the command and environment that start the ranks. Nothing here starts a process."""
 
+import argparse
 import json
 import os
 import signal
@@ -34,10 +35,20 @@ def rank_command(script_argv: Sequence[str]) -> list[str]:
     return [sys.executable, "-u", rank.__file__, packed]
 
 
-def single_node_env(world_size: int, run_dir: Path) -> dict[str, str]:
+def lazy_mode(script_argv: Sequence[str]) -> str:
+    """PT_HPU_LAZY_MODE for the ranks: the user's value, else what the script's flags ask for, else eager."""
+    flags = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    flags.add_argument("--use_lazy_mode", "--use-lazy-mode", nargs="?", const="true", default="false")
+    asked = flags.parse_known_args(script_argv[1:])[0].use_lazy_mode.lower() in ("true", "t", "yes", "y", "1")
+    return os.environ.get("PT_HPU_LAZY_MODE") or str(int(asked))
+
+
+def single_node_env(script_argv: Sequence[str], world_size: int, run_dir: Path) -> dict[str, str]:
     """This process's environment, fitted for ranks that all run on this machine."""
     env = dict(os.environ)
     env[rank.RUN_DIR_VARIABLE] = str(run_dir)
+    # Always set: transformers and the bridge read an unset variable in opposite ways.
+    env["PT_HPU_LAZY_MODE"] = lazy_mode(script_argv)
     env["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
     if world_size > 1:
         # If inherited, it would send every rank to the same card.
@@ -62,7 +73,7 @@ def torchrun_launch(script_argv: Sequence[str], world_size: int, listener: socke
     ]
     return Launch(
         command=command,
-        env=single_node_env(world_size, run_dir),
+        env=single_node_env(script_argv, world_size, run_dir),
         run_dir=run_dir,
         pass_fds=(listener.fileno(),),
         stand_down_signal=torchrun_agent.STAND_DOWN_SIGNAL,

@@ -3,7 +3,8 @@
 from typing import Any
 
 from .host import Device
+from .hpu import Hpu
 
 
 def device_for(args: Any) -> Device:
-    return Device(args)
+    return {"hpu": Hpu}.get(args.device.type, Device)(args)

@@ -1,14 +1,37 @@
 """The CPU and any other plain torch device. Other devices override what differs."""
 
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import psutil
 import torch
 from torch import nn
+from transformers import PreTrainedModel
+from transformers.utils import is_torch_hpu_available
 
 from ..fp8.emulation import Emulation
 from ..fp8.engine import Engine
+from ..fp8.layers import Fp8Layers
 from ..fp8.recipe import Recipe
+from ..messages import say
+from ..structure import first_names, named_tensors, restore_ties
+
+FUSED_ATTENTION = "gaudi_fused_sdpa"
+Optimizer = tuple[Any, dict[str, Any]]  # a class and its keyword arguments
+_HPU_OPTIONS = (
+    "disable_tensor_cache_hpu_graphs",
+    "flash_attention_causal_mask",
+    "flash_attention_fast_softmax",
+    "flash_attention_fp8",
+    "flash_attention_recompute",
+    "max_hpu_graphs",
+    "minimize_memory",
+    "pipelining_fwd_bwd",
+    "use_hpu_graphs_for_inference",
+    "use_hpu_graphs_for_training",
+    "use_lazy_mode",
+)
 
 
 class Device:
@@ -17,19 +40,76 @@ class Device:
         # accelerate numbers CPU ranks' devices, which FSDP takes for a mismatch.
         self.torch_device: torch.device = torch.device("cpu") if args.device.type == "cpu" else args.device
 
+    def check_arguments(self) -> None:
+        """Refuse, or report, what this device cannot do."""
+        asked = [name for name in _HPU_OPTIONS if getattr(self.args, name)]
+        if self.args.attn_implementation == FUSED_ATTENTION:
+            asked.append(f"attn_implementation={FUSED_ATTENTION}")
+        if asked:
+            say(f"This run is on {self.torch_device}, so these HPU options have no effect: {', '.join(asked)}.")
+
     def describe(self) -> str:
-        found_none = self.args.use_habana is None
-        return f"{self.torch_device}" + (" (no HPU in use)" if found_none else "")
+        return f"{self.torch_device}" + ("" if is_torch_hpu_available() else " (no HPU found)")
+
+    # The model
+
+    def admit(self, model: nn.Module) -> None:
+        """Make a model fit for this device, wherever its weights are."""
 
     def place(self, model: nn.Module) -> None:
         """Move a whole model to the device."""
+        self.admit(model)
+        ties = first_names(named_tensors(model))
         model.to(self.torch_device)
+        restore_ties(model, ties)
 
     def fp8_engine(self, recipe: Recipe) -> Engine:
         return Emulation(recipe, self.torch_device)
 
+    def install_kernels(self, model: nn.Module, fp8: Fp8Layers | None) -> list[str]:
+        """Choose the attention and other kernels. Returns what to say of them in the summary."""
+        if self.args.attn_implementation in (None, FUSED_ATTENTION):
+            return []
+        for inner in outermost_pretrained(model):
+            inner.set_attn_implementation(self.args.attn_implementation)
+        return [f"{self.args.attn_implementation} attention"]
+
+    def capture_training(self, model: nn.Module) -> None:
+        """Have the device replay recorded training steps, if that was asked for."""
+
+    def evaluating(self, model: nn.Module, sharded: bool) -> AbstractContextManager[Any]:
+        return nullcontext()
+
+    # A step
+
+    def training_on(self, batch: Any) -> Callable[[], AbstractContextManager[Any]]:
+        """Look at a batch while it is on the host. The result is entered for its forward and backward pass."""
+        return nullcontext
+
+    def adamw(self, stock: Optimizer, parameters: list[nn.Parameter], sharded: bool) -> Optimizer:
+        """The AdamW that suits this device."""
+        return stock
+
+    def clipper(self, parameters: list[nn.Parameter]) -> Callable[[], torch.Tensor] | None:
+        """The device's own gradient clipping for whole parameters, if it has one."""
+        return None
+
+    def mark_step(self) -> None:
+        """Launch the work that a lazy device has recorded."""
+
     def synchronize(self) -> None:
         torch.get_device_module(self.torch_device).synchronize()
+
+    # Measurements
+
+    def counters(self) -> dict[str, float]:
+        """Running totals for the logs."""
+        return {}
+
+    def profiler_activities(self) -> list[Any]:
+        kinds = torch.profiler.ProfilerActivity
+        own = getattr(kinds, self.torch_device.type.upper(), kinds.CPU)
+        return list(dict.fromkeys([kinds.CPU, own]))
 
     def memory(self) -> tuple[int, int, int]:
         """Bytes in use now, at the peak, and in all. On the CPU: of this process, and of the machine."""
@@ -40,9 +120,13 @@ class Device:
         return resident, max(resident, _peak_resident()), psutil.virtual_memory().total
 
 
+def outermost_pretrained(module: nn.Module) -> list[PreTrainedModel]:
+    if isinstance(module, PreTrainedModel):
+        return [module]
+    return list(dict.fromkeys(inner for child in module.children() for inner in outermost_pretrained(child)))
+
+
 def _peak_resident() -> int:
-    if psutil.WINDOWS:
-        return psutil.Process().memory_info().peak_wset
     import resource
 
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if psutil.MACOS else 1024)

@@ -53,18 +53,17 @@ class EmulatedKernel(Kernel):
     def observe(self, slot: int, tensor: torch.Tensor) -> None:
         self.amax[slot] = torch.maximum(self.amax[slot], largest_magnitude(tensor))
 
-    def calibrate(self, amax: torch.Tensor) -> None:
-        for _ in range(self.recipe.interval):
-            self.amax = amax.clone()
-            self.advance()
+    def calibrate(self, amax: torch.Tensor, dtype: torch.dtype) -> None:
+        self.amax = amax
+        self.advance(force=True)
 
-    def advance(self) -> None:
+    def advance(self, force: bool = False) -> None:
         """Close a micro-batch, on the schedule of Intel's engine."""
         interval = self.recipe.interval
         self.calls += 1
-        if self.calls % interval >= interval - len(self.history):
+        if force or self.calls % interval >= interval - len(self.history):
             self.history = torch.cat([self.amax.nan_to_num(0.0, 0.0)[None], self.history[:-1]])
-        if (self.calls + 1) % interval == 0:
+        if force or (self.calls + 1) % interval == 0:
             amax = self.history.amax(0)
             exponent = (torch.log2(self.limits / amax).floor() - self.recipe.margin).clamp(-120, 120)
             self.scales = torch.where(amax > 0, torch.exp2(exponent), self.scales)
@@ -120,7 +119,7 @@ class Emulation(Engine):
         self.description = f"emulated with {recipe.emulate.capitalize()}'s limits (shows accuracy, is not faster)"
         self.kernels: list[EmulatedKernel] = []
 
-    def kernel(self, in_features: int, out_features: int) -> Kernel:
+    def kernel(self, in_features: int, out_features: int, bias: bool) -> Kernel:
         self.kernels.append(EmulatedKernel(self.recipe, self.device))
         return self.kernels[-1]
 

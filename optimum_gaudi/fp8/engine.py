@@ -16,7 +16,7 @@ class Kernel(ABC):
         """As `F.linear`."""
 
     @abstractmethod
-    def calibrate(self, amax: torch.Tensor) -> None:
+    def calibrate(self, amax: torch.Tensor, dtype: torch.dtype) -> None:
         """Take the first scales from the largest magnitudes of input, weight and output gradient."""
 
     @abstractmethod
@@ -30,10 +30,10 @@ class Kernel(ABC):
 class Engine(ABC):
     name: str
     description: str
-    reentrant_checkpointing_only = False
+    traceable = False  # whether torch.compile may look inside the kernels
 
     @abstractmethod
-    def kernel(self, in_features: int, out_features: int) -> Kernel: ...
+    def kernel(self, in_features: int, out_features: int, bias: bool) -> Kernel: ...
 
     def micro_batch(self) -> AbstractContextManager[Any]:
         """Spans one forward and backward pass."""

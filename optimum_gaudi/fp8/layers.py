@@ -8,7 +8,7 @@ import torch
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
-from ..structure import whole_shape
+from ..structure import replace_forward, whole_shape
 from .emulation import GRADIENT, INPUT, WEIGHT, compute_dtype, largest_magnitude
 from .engine import Engine, Kernel
 from .recipe import Recipe
@@ -21,24 +21,28 @@ class Fp8Forward:
     Delayed scaling starts blind, so a layer runs its first micro-batch in full precision and measures it.
     """
 
-    def __init__(self, module: nn.Module, kernel: Kernel) -> None:
-        self.module, self.kernel = module, kernel
+    def __init__(self, module: nn.Module, kernel: Kernel, traceable: bool) -> None:
+        self.module, self.kernel, self.traceable = module, kernel, traceable
+        self._dtype = torch.float32
         self.active = self.measured = self._needs_gradient = False
         self._seen: dict[int, torch.Tensor] = {}
 
     def __call__(self, input: torch.Tensor) -> torch.Tensor:
         if not self.active or input.numel() == 0:
             return type(self.module).forward(self.module, input)
-        return self._in_fp8(input) if self.measured else self._measuring(input)
+        if not self.measured:
+            return self._measuring(input)
+        return self._in_fp8(input) if self.traceable else self._in_fp8_uncompiled(input)
 
-    @torch.compiler.disable
     def _in_fp8(self, inputs: torch.Tensor) -> torch.Tensor:
         weight = self.module.weight
         return self.kernel(inputs, weight.T if isinstance(self.module, Conv1D) else weight, self.module.bias)
 
+    _in_fp8_uncompiled = torch.compiler.disable(_in_fp8)
+
     @torch.compiler.disable
     def _measuring(self, inputs: torch.Tensor) -> torch.Tensor:
-        dtype = compute_dtype(inputs)
+        self._dtype = dtype = compute_dtype(inputs)
         self._observe(INPUT, inputs, dtype)
         self._observe(WEIGHT, self.module.weight, dtype)
         # A copy, since a hook on a view is lost when the model changes the view in place.
@@ -60,8 +64,15 @@ class Fp8Forward:
         # Zero says nothing about the range to come (a batch with no labels, a gate that starts closed).
         values = torch.stack(list(seen.values()))
         if bool(((values > 0) & values.isfinite()).all()):
-            self.kernel.calibrate(torch.stack([seen[INPUT], seen[WEIGHT], seen.get(GRADIENT, seen[INPUT] * 0)]))
+            amax = torch.stack([seen[INPUT], seen[WEIGHT], seen.get(GRADIENT, seen[INPUT] * 0)])
+            self.kernel.calibrate(amax, self._dtype)
             self.measured = True
+
+    def state(self) -> Any:
+        return self.kernel.state()
+
+    def load_state(self, state: Any) -> None:
+        self.kernel.load_state(state)
 
 
 class Fp8Layers:
@@ -70,11 +81,13 @@ class Fp8Layers:
     def __init__(self, model: nn.Module, recipe: Recipe, engine: Engine) -> None:
         self.recipe, self.engine = recipe, engine
         self.selection = select_layers(model, recipe.exclude_modules)
-        self.layers: dict[str, Fp8Forward] = {}
+        self.layers: dict[str, Any] = {}  # Fp8Forward, and what a device adds with the same methods
         for name, module in self.selection.layers.items():
             shape = whole_shape(module.weight)
             in_features, out_features = shape if isinstance(module, Conv1D) else shape[::-1]
-            self.layers[name] = module.forward = Fp8Forward(module, engine.kernel(in_features, out_features))
+            kernel = engine.kernel(in_features, out_features, module.bias is not None)
+            self.layers[name] = Fp8Forward(module, kernel, engine.traceable)
+            replace_forward(module, self.layers[name])
 
     def describe(self) -> str:
         return f"{self.engine.description}; {self.selection.describe()}"
@@ -96,10 +109,10 @@ class Fp8Layers:
             layer.active = active
 
     def state(self) -> dict[str, Any]:
-        return {name: layer.kernel.state() for name, layer in self.layers.items() if layer.measured}
+        return {name: layer.state() for name, layer in self.layers.items() if layer.measured}
 
     def load_state(self, state: dict[str, Any]) -> None:
         for name, layer in self.layers.items():
             layer.measured = name in state
             if layer.measured:
-                layer.kernel.load_state(state[name])
+                layer.load_state(state[name])

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
-from ..structure import adapter_modules, find_blocks, pretrained_model, whole_shape
+from ..structure import adapter_modules, find_blocks, pretrained_model, run_with_weights, whole_shape
 
 _HEAD_ROLES = re.compile(r"(^|[._])(heads?|classifier|score)($|[._])")
 _ROUTER_ROLES = re.compile(r"(^|[._])(router|gating)($|[._])")
@@ -112,11 +112,7 @@ def _is_plain_product(module: nn.Module) -> bool:
         return False
     if type(module).forward in (nn.Linear.forward, Conv1D.forward):
         return True
-    twin = object.__new__(type(module))
     values = torch.linspace(-30, 50, 23, device="cpu")
     inputs, weight, bias = values[:5].view(1, 5), values[5:20].view(3, 5), values[20:]
-    vars(twin).update(vars(module), _parameters={"weight": weight, "bias": bias})
-    try:
-        return not any(module.children()) and torch.allclose(type(twin).forward(twin, inputs), inputs @ weight.T + bias)
-    except Exception:
-        return False
+    output = None if any(module.children()) else run_with_weights(module, inputs, weight=weight, bias=bias)
+    return output is not None and output.shape == (1, 3) and torch.allclose(output, inputs @ weight.T + bias)

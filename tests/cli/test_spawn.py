@@ -14,6 +14,7 @@ import pytest
 from optimum_gaudi.cli.launch import single_node_env
 from optimum_gaudi.cli.spawn import main
 
+pytestmark = pytest.mark.host
 CHECKOUT = Path(__file__).parents[2]
 LAUNCHER = CHECKOUT / "examples" / "gaudi_spawn.py"
 DEADLINE = 120
@@ -243,8 +244,8 @@ def test_busy_port(capsys):
 
 def test_one_card_is_not_handed_to_several_ranks(monkeypatch, tmp_path):
     monkeypatch.setenv("HLS_MODULE_ID", "3")
-    assert single_node_env(1, tmp_path)["HLS_MODULE_ID"] == "3"
-    assert "HLS_MODULE_ID" not in single_node_env(2, tmp_path)
+    assert single_node_env(["train.py"], 1, tmp_path)["HLS_MODULE_ID"] == "3"
+    assert "HLS_MODULE_ID" not in single_node_env(["train.py"], 2, tmp_path)
 
 
 def test_help_works_from_a_checkout_with_neither_the_package_nor_torch_installed(tmp_path):
@@ -252,3 +253,18 @@ def test_help_works_from_a_checkout_with_neither_the_package_nor_torch_installed
     command = [sys.executable, "-S", LAUNCHER, "--help"]
     output = subprocess.check_output(command, env={"PYTHONPATH": str(tmp_path)}, text=True, timeout=DEADLINE)
     assert "--world_size" in output
+
+
+@pytest.mark.parametrize(
+    ("exported", "flags", "expected"),
+    [
+        (None, [], "0"),
+        (None, ["--use_lazy_mode", "--bf16"], "1"),
+        (None, ["--use_lazy_mode", "False"], "0"),
+        (None, ["--use_lazy_mode=True"], "1"),
+        ("1", ["--use_lazy_mode", "False"], "1"),
+    ],
+)
+def test_the_mode_is_exported(monkeypatch, tmp_path, exported, flags, expected):
+    monkeypatch.setenv("PT_HPU_LAZY_MODE", exported or "")
+    assert single_node_env(["train.py", *flags], 1, tmp_path)["PT_HPU_LAZY_MODE"] == expected

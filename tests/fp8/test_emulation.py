@@ -4,11 +4,13 @@ import torch
 from optimum_gaudi.fp8.emulation import Emulation
 from optimum_gaudi.fp8.recipe import Recipe
 
+pytestmark = pytest.mark.host
+
 
 def calibrated(amax, **recipe):
     engine = Emulation(Recipe(**recipe), torch.device("cpu"))
-    kernel = engine.kernel(1, 1)
-    kernel.calibrate(torch.tensor(amax))
+    kernel = engine.kernel(1, 1, bias=False)
+    kernel.calibrate(torch.tensor(amax), torch.float32)
     return engine, kernel
 
 

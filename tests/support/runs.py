@@ -24,6 +24,7 @@ DEFAULTS = {
     "logging_steps": 1,
     "save_strategy": "no",
     "disable_tqdm": True,
+    "optim": "adamw_torch",  # Intel's FusedAdamW applies epsilon a little differently; it has tests of its own
 }
 
 
@@ -39,6 +40,7 @@ class Job:
     folder: str
     lora: bool | dict = False
     args: dict = field(default_factory=dict)
+    loading: dict = field(default_factory=dict)
 
     def but(self, **args):
         return replace(self, args=self.args | args)
@@ -59,7 +61,7 @@ class Job:
         torch.manual_seed(0)
         if self.kind == "module":
             return Regressor()
-        model_class, options = getattr(hf, KINDS[self.kind][0]), {"dtype": torch.float32} | options
+        model_class, options = getattr(hf, KINDS[self.kind][0]), {"dtype": torch.float32} | self.loading | options
         if stock:
             model = model_class.from_pretrained(self.folder, **options)
         else:

@@ -35,9 +35,26 @@ def load():
             )
         _library = ctypes.CDLL(path)
         ops = [name for name in torch._C._dispatch_get_all_op_names() if name.startswith("aten::")]
+        _choose_attention_like_the_cpu(torch)
         _claim_cpu_kernels(torch._C, ops)
         _register_autocast(torch._C, ops)
     return _library
+
+
+def _choose_attention_like_the_cpu(torch):
+    """The CPU's choice depends on whether the mask needs a gradient, which the fallback's aliases do not show."""
+
+    def choose(*arguments, **options):
+        def twin(value):
+            if not isinstance(value, torch.Tensor):
+                return value
+            return torch.empty_strided(
+                value.shape, value.stride(), dtype=value.dtype, requires_grad=value.requires_grad
+            )
+
+        return torch._fused_sdp_choice(*map(twin, arguments), **options)
+
+    torch.library.impl("aten::_fused_sdp_choice", "hpu", choose)
 
 
 def _claim_cpu_kernels(dispatcher, ops):

@@ -1,0 +1,212 @@
+"""Intel Gaudi. docs/testing-on-a-card.md lists each vendor call and where its signature comes from."""
+
+import inspect
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import cached_property, partial
+from importlib import import_module
+from typing import Any
+
+import torch
+from torch import nn
+from transformers import PreTrainedModel
+
+from ..fp8.engine import Engine
+from ..fp8.layers import Fp8Layers
+from ..fp8.recipe import Recipe
+from ..fp8.transformer_engine import TransformerEngine
+from ..messages import say
+from ..overrides import override
+from ..structure import pretrained_model
+from .host import FUSED_ATTENTION, Device, Optimizer
+from .hpu_attention import Attention, install_attention
+from .hpu_kernels import fuse_rms_norms, portable_adamw
+
+_FLASH_OPTIONS = ("causal_mask", "recompute", "fast_softmax", "fp8")
+
+
+def bridge(module: str) -> Any:
+    return import_module(f"habana_frameworks.torch.{module}")
+
+
+class Hpu(Device):
+    def __init__(self, args: Any) -> None:
+        super().__init__(args)
+        self.torch_device = torch.device("hpu", 0)  # each process sees its own card as the first
+        self.lazy: bool = bridge("utils.internal").is_lazy()
+        self._attention: Attention | None = None
+        self._graphs: dict[nn.Module, Any] = {}
+        self._kernels: dict[str, Any] = {}
+
+    def check_arguments(self) -> None:
+        args, mode = self.args, "lazy" if self.lazy else "eager"
+
+        def needs(option: str, lazy: bool) -> None:
+            if lazy != self.lazy:
+                raise ValueError(
+                    f"{option} needs {'lazy' if lazy else 'eager'} mode, but this process is in {mode} mode, which "
+                    f"was fixed when torch was imported. Start it with PT_HPU_LAZY_MODE={int(lazy)}, or drop {option}."
+                )
+
+        if args.use_lazy_mode is not None:
+            needs(f"use_lazy_mode={args.use_lazy_mode}", args.use_lazy_mode)
+        for option in ("use_hpu_graphs_for_training", "use_hpu_graphs_for_inference", "torch_compile", "fsdp"):
+            if getattr(args, option):
+                needs(option, lazy="graphs" in option)
+        if args.pipelining_fwd_bwd and not self.lazy:
+            say("pipelining_fwd_bwd has no effect in eager mode, where nothing waits to be launched.")
+        if args.use_hpu_graphs_for_training and (args.fp8 or args.deepspeed):
+            raise ValueError(
+                f"use_hpu_graphs_for_training does not go with {'fp8' if args.fp8 else 'deepspeed'}: a replayed "
+                "graph skips the Python that it runs around each layer. Drop one of the two."
+            )
+        graphs = args.use_hpu_graphs_for_training or args.use_hpu_graphs_for_inference
+        if not graphs and (args.max_hpu_graphs or args.disable_tensor_cache_hpu_graphs):
+            say("max_hpu_graphs and disable_tensor_cache_hpu_graphs have no effect while HPU graphs are off.")
+
+    def describe(self) -> str:
+        hint = "" if self.lazy or self.args.torch_compile else " (torch_compile=True is advised)"
+        return f"hpu, {torch.hpu.get_device_name()}, {'lazy' if self.lazy else 'eager'} mode{hint}"
+
+    def _kernel(self, module: str, name: str) -> Any:
+        """An optional fused kernel, or None."""
+        if not self.args.use_fused_kernels:
+            return None
+        if name not in self._kernels:
+            try:
+                self._kernels[name] = getattr(bridge(module), name)
+            except (ImportError, AttributeError) as error:
+                self._kernels[name] = None
+                say(f"This Gaudi software has no {name} ({error}), so torch's own version is used.")
+        return self._kernels[name]
+
+    # The model
+
+    def admit(self, model: nn.Module) -> None:
+        for module in model.modules():
+            # Hub kernels are on after from_pretrained, and model.train() raises when they meet an HPU.
+            if isinstance(module, PreTrainedModel) and module.use_kernels:
+                with override(module, "_kernels_device", torch.device("cpu")):
+                    module.reset_kernels()
+
+    def fp8_engine(self, recipe: Recipe) -> Engine:
+        card = torch.hpu.get_device_name()
+        if card == "GAUDI" or (card == "GAUDI2" and self.args.flash_attention_fp8):
+            option, needed = ("fp8", "Gaudi2") if card == "GAUDI" else ("flash_attention_fp8", "Gaudi3")
+            raise ValueError(f"{option}=True needs a {needed} or later, and this card is a {card}. Turn it off.")
+        return TransformerEngine(recipe, self.torch_device, self.args.minimize_memory)
+
+    def install_kernels(self, model: nn.Module, fp8: Fp8Layers | None) -> list[str]:
+        asked, used = self.args.attn_implementation, []
+        if asked in (None, FUSED_ATTENTION, "sdpa"):
+            fused = None if asked == "sdpa" else self._kernel("hpex.kernels", "FusedSDPA")
+            self._attention = install_attention(model, Attention(fused, self.args), insist=asked is not None)
+        else:
+            used += super().install_kernels(model, fp8)
+        flash = [f"flash_attention_{name}" for name in _FLASH_OPTIONS if getattr(self.args, f"flash_attention_{name}")]
+        if self._attention is not None and self._attention.fused is not None:
+            used.append("FusedSDPA")
+            if self.args.flash_attention_fp8 and fp8 is not None:
+                self._attention.use_fp8(model, fp8)
+                used.append("FP8 attention")
+        elif unused := flash + [f"attn_implementation={asked}"] * (asked == FUSED_ATTENTION):
+            say(f"{type(model).__name__} does not run on FusedSDPA here, so these have no effect: {', '.join(unused)}.")
+        norm = self._kernel("hpex.normalization", "FusedRMSNorm")
+        if norm is not None and (fused_norms := fuse_rms_norms(model, norm)):
+            used.append(f"{fused_norms} x FusedRMSNorm")
+        return used
+
+    def capture_training(self, model: nn.Module) -> None:
+        if not self.args.use_hpu_graphs_for_training:
+            return
+        target = pretrained_model(model) or model
+        kinds = {parameter.kind for parameter in inspect.signature(target.forward).parameters.values()}
+        if kinds & {inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.POSITIONAL_ONLY}:
+            raise ValueError(
+                f"use_hpu_graphs_for_training cannot record {type(target).__name__}: its forward takes *args or "
+                "positional-only parameters. Name the parameters, or drop the option."
+            )
+        cacher = bridge("hpu").ModuleCacher(max_graphs=self.args.max_hpu_graphs or 10)
+        cacher(
+            model=target,
+            inplace=True,
+            allow_unused_input=True,
+            have_grad_accumulation=self.args.gradient_accumulation_steps > 1,
+            disable_tensor_cache=self.args.disable_tensor_cache_hpu_graphs,
+        )
+
+    @contextmanager
+    def evaluating(self, model: nn.Module, sharded: bool) -> Iterator[None]:
+        if not self.args.use_hpu_graphs_for_inference:
+            yield
+        elif sharded or getattr(self.args, "predict_with_generate", False):
+            if self._graphs.setdefault(model, True):
+                reason = "weights are gathered layer by layer" if sharded else "each generated token has a new shape"
+                say(f"use_hpu_graphs_for_inference is not applied: {reason}, which a replayed graph cannot follow.")
+                self._graphs[model] = False
+            yield
+        else:
+            # The bridge replaces forward for good. Training must not run through it, so it is only lent.
+            with override(model, "forward", self._graphs.get(model) or model.forward):
+                if model not in self._graphs:
+                    bridge("hpu").wrap_in_hpu_graph(
+                        model,
+                        disable_tensor_cache=self.args.disable_tensor_cache_hpu_graphs,
+                        max_graphs=self.args.max_hpu_graphs,
+                    )
+                    self._graphs[model] = model.forward
+                yield
+
+    # A step
+
+    def training_on(self, batch: Any) -> Callable[[], AbstractContextManager[Any]]:
+        # A recorded graph would keep the first batch's answer.
+        if self._attention is None or self.args.use_hpu_graphs_for_training:
+            return nullcontext
+        return partial(override, self._attention, "padding_is_harmless", self._attention.may_ignore_padding(batch))
+
+    def adamw(self, stock: Optimizer, parameters: list[nn.Parameter], sharded: bool) -> Optimizer:
+        kind, settings = stock
+        plain = {key: value for key, value in settings.items() if key != "fused"}
+        # FusedAdamW holds moments of the whole shape, and rounds its step size to the weights' dtype.
+        fits = settings.get("fused") and not sharded and _all_fp32(parameters)
+        if fits and (fused := self._kernel("hpex.optimizers", "FusedAdamW")):
+            return portable_adamw(fused), plain
+        return kind, plain | {"foreach": True}  # the bridge has no kernel for torch's fused=True
+
+    def clipper(self, parameters: list[nn.Parameter]) -> Callable[[], torch.Tensor] | None:
+        fits = _all_fp32(parameters) and not self.args.fp16
+        if not fits or (kind := self._kernel("hpex.normalization", "FusedClipNorm")) is None:
+            return None
+        fused = kind(parameters, self.args.max_grad_norm)
+        return lambda: fused.clip_norm(parameters).reshape(())
+
+    def mark_step(self) -> None:
+        if self.lazy:
+            bridge("core").mark_step()
+
+    def synchronize(self) -> None:
+        torch.hpu.synchronize()
+
+    # Measurements
+
+    @cached_property
+    def _metrics(self) -> dict[str, Any]:
+        names = {"graph_compilations": "graph_compilation", "cpu_fallbacks": "cpu_fallback"}
+        try:
+            found = {key: bridge("hpu.metrics").metric_global(name) for key, name in names.items()}
+        except (ImportError, AttributeError) as error:
+            say(f"This Gaudi software has no metrics ({error}), so compilations and CPU fallbacks are not logged.")
+            return {}
+        return {key: metric for key, metric in found.items() if metric is not None}
+
+    def counters(self) -> dict[str, float]:
+        return {key: dict(metric.stats())["TotalNumber"] for key, metric in self._metrics.items()}
+
+    def memory(self) -> tuple[int, int, int]:
+        stats = torch.hpu.memory_stats()
+        return stats["InUse"], stats["MaxInUse"], stats["Limit"]
+
+
+def _all_fp32(parameters: list[nn.Parameter]) -> bool:
+    return {parameter.dtype for parameter in parameters} == {torch.float32}

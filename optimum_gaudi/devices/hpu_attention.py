@@ -1,0 +1,115 @@
+"""FusedSDPA for every model that uses transformers' attention and mask registries."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import nn
+from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
+from transformers.masking_utils import sdpa_mask
+
+from ..fp8.emulation import compute_dtype
+from ..fp8.layers import Fp8Layers
+from ..fp8.transformer_engine import Fp8Attention
+from .host import FUSED_ATTENTION, outermost_pretrained
+
+UNFUSED_ATTENTION = "gaudi_sdpa"
+_BEYOND_THE_KERNEL = ("position_bias", "softcap", "s_aux")
+
+
+class Attention:
+    def __init__(self, fused: Any, args: Any) -> None:
+        self.fused = fused
+        self.name = UNFUSED_ATTENTION if fused is None else FUSED_ATTENTION
+        self.recompute = args.flash_attention_recompute is not False  # never None: that breaks a compiled graph
+        self.fast_softmax = args.flash_attention_fast_softmax
+        self.right_padding_is_harmless = args.flash_attention_causal_mask
+        self.padding_is_harmless = False
+        self.decoder_only = True
+        self.fp8: dict[nn.Module, Fp8Attention] = {}
+
+    def use_fp8(self, model: nn.Module, fp8: Fp8Layers) -> None:
+        for name, module in model.named_modules():
+            if hasattr(module, "is_causal"):
+                self.fp8[module] = fp8.layers[name] = Fp8Attention(fp8.engine, self.fused, self.recompute)
+
+    def may_ignore_padding(self, batch: Any) -> bool:
+        """Whether the causal rule alone keeps this host batch's padding from every real token."""
+        mask = batch.get("attention_mask") if isinstance(batch, Mapping) else None
+        if not self.decoder_only or not isinstance(mask, torch.Tensor) or mask.ndim != 2 or not mask.is_cpu:
+            return False
+        real = mask.bool()
+        return bool((real[:, :-1] >= real[:, 1:]).all() if self.right_padding_is_harmless else real.all())
+
+    def mask(self, **settings: Any) -> torch.Tensor | None:
+        """As stock's mask, which reads the padding back from the device to see whether it can be skipped."""
+        if settings.get("attention_mask") is None:
+            return sdpa_mask(**settings)
+        if self.padding_is_harmless and settings.get("allow_is_causal_skip", True):
+            return sdpa_mask(**settings | {"attention_mask": None})
+        return sdpa_mask(**settings | {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False})
+
+    def forward(
+        self,
+        module: nn.Module,
+        query: torch.Tensor,
+        key: torch.Tensor,
+        value: torch.Tensor,
+        attention_mask: torch.Tensor | None,
+        dropout: float = 0.0,
+        scaling: float | None = None,
+        is_causal: bool | None = None,
+        **kwargs: Any,
+    ) -> tuple[torch.Tensor, None]:
+        mask = attention_mask
+        causal = getattr(module, "is_causal", True) if is_causal is None else is_causal
+        causal = bool(causal and mask is None and query.shape[2] > 1)
+        if (
+            self.fused is None
+            or query.device.type != "hpu"
+            or any(kwargs.get(name) is not None for name in _BEYOND_THE_KERNEL)
+            or (mask is not None and (mask.requires_grad or mask.ndim != 4))  # the kernel gives a mask no gradient
+            or (causal and key.shape[2] != query.shape[2])
+            or value.shape[-1] != query.shape[-1]
+        ):
+            return sdpa_attention_forward(module, query, key, value, mask, dropout, scaling, is_causal, **kwargs)
+        dtype = compute_dtype(value)  # autocast does not cover the kernel
+        tensors = query.to(dtype), key.to(dtype), value.to(dtype), None if mask is None else _additive(mask, dtype)
+        # The kernel asserts on fast softmax with recompute in training, unless it is causal.
+        softmax = "fast" if self.fast_softmax and (causal or not self.recompute) else "None"
+        scale = query.shape[-1] ** -0.5 if scaling is None else scaling
+        if self.fp8 and module in self.fp8:
+            output = self.fp8[module](tensors, dropout, causal, scale, softmax)
+        else:
+            output = self.fused.apply(*tensors, dropout, causal, scale, softmax, self.recompute)
+        return output.transpose(1, 2).contiguous(), None
+
+
+def _additive(mask: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    """Finite, so that a row of padding that may attend to nothing does not become NaN."""
+    lowest = torch.finfo(dtype).min
+    if mask.dtype == torch.bool:
+        return torch.zeros_like(mask, dtype=dtype).masked_fill_(~mask, lowest)
+    return mask.to(dtype).clamp(min=lowest)
+
+
+def install_attention(model: nn.Module, attention: Attention, insist: bool) -> Attention | None:
+    """Switch the parts of a model that run on SDPA; if `insist`, also those that only could. None if there are none."""
+    # Without a mask function under the same name, transformers builds no mask at all.
+    AttentionInterface.register(attention.name, attention.forward)
+    AttentionMaskInterface.register(attention.name, attention.mask)
+    switched = False
+    for outer in outermost_pretrained(model):
+        parts = [module for module in outer.modules() if isinstance(module, PreTrainedModel)]
+        if all(_can_switch(part, insist) for part in parts):
+            outer.set_attn_implementation(attention.name)
+            attention.decoder_only &= not outer.config.is_encoder_decoder
+            switched = True
+    return attention if switched else None
+
+
+def _can_switch(part: PreTrainedModel, insist: bool) -> bool:
+    on_sdpa = part.config._attn_implementation in ("sdpa", FUSED_ATTENTION, UNFUSED_ATTENTION)
+    capped = getattr(part.config, "attn_logit_softcapping", None) is not None
+    return part._can_set_attn_implementation() and part._supports_sdpa and (on_sdpa or (insist and not capped))

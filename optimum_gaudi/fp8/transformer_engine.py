@@ -1,0 +1,174 @@
+"""Intel's Transformer Engine behind the engine interface.
+
+The engine's modules stay outside the model and get the model's own Parameters on each call. So FSDP, DeepSpeed and
+PEFT see ordinary layers, and `_extra_state` is never part of a state dict.
+"""
+
+import io
+import os
+import pickle
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from functools import partial
+from importlib import import_module
+from typing import Any
+
+import torch
+from torch import nn
+
+from .engine import Engine, Kernel
+from .recipe import Recipe
+
+_IMPORT_PATHS = ("intel_transformer_engine", "habana_frameworks.torch.hpex.experimental.transformer_engine")
+
+
+def _import_engine() -> Any:
+    reasons = []
+    for path in _IMPORT_PATHS:
+        try:
+            return import_module(path)
+        except ImportError as error:
+            reasons.append(f"{path}: {error}")
+    raise ImportError(
+        f"fp8=True on an HPU needs Intel's Transformer Engine, which did not import ({'; '.join(reasons)}). "
+        "Use Intel's Gaudi image, which includes it, or train with fp8=False."
+    )
+
+
+class TransformerEngine(Engine):
+    name = "transformer_engine"
+    description = "Intel's Transformer Engine"
+
+    def __init__(self, recipe: Recipe, device: torch.device, minimize_memory: bool) -> None:
+        self.te, self.device, self.minimize_memory = _import_engine(), device, minimize_memory
+        self.traceable = os.environ.get("PT_TE_CUSTOM_OP") == "1"
+        self.recipe = self.te.recipe.DelayedScaling(
+            margin=recipe.margin,
+            interval=recipe.interval,
+            fp8_format=self.te.recipe.Format[recipe.fp8_format],
+            amax_history_len=recipe.amax_history_len,
+            amax_compute_algo=recipe.amax_compute_algo,
+            reduce_amax=recipe.reduce_amax,
+        )
+
+    def kernel(self, in_features: int, out_features: int, bias: bool) -> Kernel:
+        return _Linear(self, in_features, out_features, bias)
+
+    def micro_batch(self) -> AbstractContextManager[Any]:
+        return self.te.fp8_autocast(enabled=True, fp8_recipe=self.recipe)
+
+    def measure(self, forward: Callable[[], torch.Tensor], gradient: torch.Tensor) -> None:
+        """One throw-away pass. The module takes its scales from it at its next call."""
+        with torch.enable_grad(), self.te.fp8_autocast(enabled=True, force_measurement=True, fp8_recipe=self.recipe):
+            forward().backward(gradient)
+
+    def adapt_checkpointing(self, model: nn.Module) -> None:
+        for module in model.modules():
+            stock = vars(module).get("_gradient_checkpointing_func")
+            if stock is not None and getattr(stock, "func", None) != self._checkpoint:
+                module._gradient_checkpointing_func = partial(self._checkpoint, stock)
+
+    def _checkpoint(self, stock: Callable[..., Any], function: Callable[..., Any], *inputs: Any) -> Any:
+        def marked(*inputs: Any) -> Any:
+            with self.te.distributed.activation_checkpointing():
+                return function(*inputs)
+
+        # The engine tells the first pass from the recompute by gradients being off, as only this kind has them.
+        # It gives gradients only if an input needs one, which a frozen embedding's output does not.
+        if isinstance(inputs[0], torch.Tensor) and inputs[0].is_floating_point() and not inputs[0].requires_grad:
+            inputs = (inputs[0].detach().requires_grad_(), *inputs[1:])
+        return stock(marked, *inputs, use_reentrant=True)
+
+
+def _read_state(module: nn.Module) -> Any:
+    """The engine's state as plain values. Only bytes that this process has just made are unpickled."""
+    state = module.get_extra_state()
+    if isinstance(state, io.BytesIO):
+        return "stream", torch.load(io.BytesIO(state.getvalue()), weights_only=False)
+    if isinstance(state, torch.Tensor):
+        return "pickle", pickle.loads(state.cpu().numpy().tobytes())
+    return "plain", state
+
+
+def _write_state(module: nn.Module, saved: Any) -> None:
+    form, state = saved
+    if form == "pickle":
+        state = torch.frombuffer(bytearray(pickle.dumps(state)), dtype=torch.uint8)
+    elif form == "stream":
+        torch.save(state, state := io.BytesIO())
+        state.seek(0)
+    module.set_extra_state(state)
+
+
+class _Linear(Kernel):
+    def __init__(self, engine: TransformerEngine, in_features: int, out_features: int, bias: bool) -> None:
+        self.engine, self.shape, self.has_bias = engine, (out_features, in_features), bias
+        self.module = engine.te.Linear(
+            in_features,
+            out_features,
+            bias=bias,
+            skip_weight_param_allocation=True,
+            minimize_memory=engine.minimize_memory,
+        )
+
+    def __call__(self, inputs: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
+        return self.module(inputs, weight=weight.contiguous(), bias=bias)
+
+    def calibrate(self, amax: torch.Tensor, dtype: torch.dtype) -> None:
+        # Constant tensors with the measured magnitudes: the real ones are gone, or back in their shards.
+        (rows, columns), values = self.shape, amax.to(dtype)
+        shapes = ((1, columns), (rows, columns), (1, rows))
+        inputs, weight, gradient = (value.expand(shape).clone() for value, shape in zip(values, shapes, strict=True))
+        bias = gradient.new_zeros(rows) if self.has_bias else None
+        self.engine.measure(lambda: self(inputs.requires_grad_(), weight, bias), gradient)
+
+    def state(self) -> Any:
+        return _read_state(self.module)
+
+    def load_state(self, state: Any) -> None:
+        _write_state(self.module, state)
+
+
+class Fp8Attention:
+    """One attention layer on the engine's FusedAttention. Its first micro-batch runs on FusedSDPA and measures."""
+
+    def __init__(self, engine: Any, fused: Any, recompute: bool) -> None:
+        self.engine, self.fused, self.recompute = engine, fused, recompute
+        self.active = self.measured = False
+        self._module: Any = None
+        self._saved: Any = None
+        self._sample: Any = None
+
+    @torch.compiler.disable
+    def __call__(self, tensors: Any, dropout: float, causal: bool, scale: float, softmax: str) -> torch.Tensor:
+        if self.active and self._module is None:  # only a call tells the scale and the dropout
+            self._module = self.engine.te.FusedAttention(
+                scale=scale, attention_dropout=dropout, enable_recompute=self.recompute
+            )
+        if self.active and self.measured:
+            if self._saved is not None:
+                _write_state(self._module, self._saved)
+                self._saved = None
+            return self._module(*tensors, is_causal=causal, softmax_mode=softmax)
+        output = self.fused.apply(*tensors, dropout, causal, scale, softmax, self.recompute)
+        if self.active and output.requires_grad:
+            # The first example only, which bounds what is held until the micro-batch ends.
+            first = [None if tensor is None else tensor[:1].detach().clone() for tensor in tensors]
+            output.register_hook(lambda grad: setattr(self, "_sample", (first, grad[:1].clone(), causal, softmax)))
+        return output
+
+    def finish_measuring(self) -> None:
+        sample, self._sample = self._sample, None
+        if sample is None or not bool(sample[1].any()):
+            return
+        (*inputs, mask), gradient, causal, softmax = sample
+        inputs = [tensor.requires_grad_() for tensor in inputs]
+        for _ in range(3):  # the inner tensors are measured rightly only once those before them have scales
+            self.engine.measure(lambda: self._module(*inputs, mask, is_causal=causal, softmax_mode=softmax), gradient)
+        self.measured = True
+
+    def state(self) -> Any:
+        return self._saved or _read_state(self._module)
+
+    def load_state(self, state: Any) -> None:
+        self._saved = state

@@ -1,0 +1,293 @@
+"""What reaches the vendor's software, seen from inside the simulated HPU."""
+
+import io
+import sys
+from contextlib import ExitStack
+
+import pytest
+import torch
+import transformers as hf
+from torch import nn
+
+from optimum_gaudi.devices.hpu_kernels import fuse_rms_norms
+from optimum_gaudi.fp8 import transformer_engine
+
+from ..support.models import collate
+from ..support.ranks import on_ranks
+from ..support.runs import assert_same_run, oracle, result_of, train
+
+pytestmark = pytest.mark.simulator
+
+
+@pytest.fixture
+def lazy():
+    import hpusim
+
+    with hpusim.lazy_mode():
+        yield
+
+
+class Steps(hf.TrainerCallback):
+    """Records the device's events from the start of step `first`."""
+
+    def __init__(self, first):
+        self.first, self.stack, self.events = first, ExitStack(), []
+
+    def on_step_begin(self, args, state, control, **_):
+        import hpusim
+
+        if state.global_step + 1 == self.first:
+            self.events = self.stack.enter_context(hpusim.record())
+
+    def on_epoch_end(self, *args, **_):
+        self.stack.close()
+
+
+def recorded(job, first=1, **keywords):
+    steps = Steps(first)
+    trainer = job.trainer(callbacks=[steps], **keywords)
+    with steps.stack:
+        trainer.train()
+    return steps.events
+
+
+def calls(events, op):
+    return [event.details for event in events if event.kind == "vendor" and event.op == op]
+
+
+def _syncs(job):
+    # Step 1 measures FP8 scales, and in step 2 DDP sorts its buckets.
+    return [tuple(event[:3]) for event in recorded(job.but(logging_strategy="no"), first=3) if event.kind == "sync"]
+
+
+@pytest.mark.parametrize(
+    ("kind", "lora", "args"),
+    [
+        ("llama", False, {"optim": "adamw_torch_fused", "gradient_accumulation_steps": 2}),
+        ("llama", True, {"fp8": True, "activation_checkpointing": True}),
+        ("llama", False, {"use_fused_kernels": False, "max_grad_norm": 0}),
+        ("bert", False, {}),
+        ("t5", False, {}),
+    ],
+)
+def test_no_sync_in_a_step_that_does_not_log(job, kind, lora, args):
+    assert _syncs(job(kind, lora, **args)) == []
+
+
+@pytest.mark.parametrize("fsdp", [False, True])
+def test_no_sync_on_two_ranks(job, fsdp):
+    assert on_ranks(2, _syncs, job(fsdp=fsdp)) == [[], []]
+
+
+def test_a_logging_step_does_sync(job):
+    assert any(event.kind == "sync" for event in recorded(job(), first=4))
+
+
+def test_mark_step_order(job, lazy, monkeypatch):
+    from habana_frameworks.torch import core
+
+    trainer = job(max_steps=1, gradient_accumulation_steps=2, pipelining_fwd_bwd=True, use_lazy_mode=True).trainer()
+    trainer.train()
+    order = []
+    monkeypatch.setattr(core, "mark_step", lambda: order.append("|"))
+    norm = trainer.model.model.norm
+    norm.register_forward_hook(lambda *_: order.append("forward"))
+    norm.weight.register_hook(lambda _: order.append("backward"))
+    trainer.optimizer.optimizer.register_step_post_hook(lambda *_: order.append("optimizer"))
+    trainer.train()
+    assert " ".join(order) == "forward | backward | forward | backward | optimizer |"
+    order.clear()
+    trainer.evaluate()
+    assert " ".join(order) == "forward | | forward | |"
+
+
+def test_eager_mode_marks_no_steps(job, caplog):
+    assert calls(recorded(job(pipelining_fwd_bwd=True)), "mark_step") == []
+    assert "no effect in eager mode" in caplog.text
+
+
+def same_width(rows):
+    return {
+        key: nn.functional.pad(value, (0, 24 - value.shape[1]), value=-100 * (key == "labels"))
+        for key, value in collate(rows).items()
+    }
+
+
+@pytest.mark.parametrize(("kind", "lora"), [("llama", False), ("llama", True)])
+def test_one_compilation_per_block_type_and_shape(job, kind, lora):
+    import hpusim
+
+    torch.compiler.reset()
+    hpusim.compilations.clear()
+    run = job(kind, lora, config={"num_hidden_layers": 3})
+    trainer = run.but(torch_compile=True).trainer(data_collator=same_width)
+    trainer.train()
+    # Under adapters the first block's input needs no gradient, which makes it a type of its own.
+    assert len(hpusim.compilations) == 1 + lora
+    assert trainer.state.log_history[-1]["graph_compilations"] >= 1
+    assert_same_run(result_of(trainer, 1), oracle(run))
+
+
+def test_fp8_blocks_share_their_graphs_too(job):
+    import hpusim
+
+    counts = []
+    for layers in (2, 4):
+        torch.compiler.reset()
+        hpusim.compilations.clear()
+        train(job(config={"num_hidden_layers": layers}, fp8=True, torch_compile=True), data_collator=same_width)
+        counts.append(len(hpusim.compilations))
+    assert counts[0] == counts[1] > 0
+
+
+def test_compiling_can_wait_for_the_second_step(job):
+    import hpusim
+
+    torch.compiler.reset()
+    hpusim.compilations.clear()
+    train(job(torch_compile=True, compile_from_sec_iteration=True, allow_unspec_int_on_nn_module=True, max_steps=1))
+    assert hpusim.compilations == []
+
+
+def test_cpu_fallbacks_are_logged(job):
+    import hpusim
+
+    trainer = job().trainer()
+    before = trainer.evaluate()["cpu_fallbacks"]
+    hpusim.add_cpu_fallback("aten::nonzero")
+    assert trainer.evaluate()["cpu_fallbacks"] == before + 1
+
+
+def test_fused_kernels_are_used_where_they_are_right(job):
+    fused = {"FusedSDPA", "FusedRMSNorm", "FusedAdamW.step", "FusedClipNorm.clip_norm"}
+    run = job(optim="adamw_torch_fused", max_steps=1)
+
+    def used(events):
+        return fused & {event.op for event in events}
+
+    assert used(recorded(run)) == fused
+    assert used(recorded(run.but(use_fused_kernels=False))) == set()
+    assert used(recorded(run.but(attn_implementation="eager"))) == fused - {"FusedSDPA"}
+    assert used(recorded(run, model=run.model(dtype=torch.bfloat16))) == {"FusedSDPA", "FusedRMSNorm"}
+    assert used(on_ranks(2, recorded, run.but(fsdp=True))[0]) == {"FusedSDPA", "FusedRMSNorm"}
+
+
+def test_attention_options_reach_the_kernel(job):
+    def modes(side, **args):
+        events = recorded(job(max_steps=1, **args), data_collator=lambda rows: collate(rows, side))
+        return {
+            (c["is_causal"], c["has_mask"], c["softmax_mode"], c["recompute_mode"]) for c in calls(events, "FusedSDPA")
+        }
+
+    options = {"flash_attention_causal_mask": True, "flash_attention_fast_softmax": True}
+    assert modes("right", flash_attention_recompute=False) == {(False, True, "None", False)}
+    assert modes("right", **options) == {(True, False, "fast", True)}
+    assert modes("left", **options) == {(False, True, "None", True)}
+
+
+def test_only_true_rms_norms_are_fused():
+    from transformers.models.bamba.modeling_bamba import BambaRMSNormGated
+    from transformers.models.gemma.modeling_gemma import GemmaRMSNorm
+    from transformers.models.llama.modeling_llama import LlamaRMSNorm
+    from transformers.models.t5.modeling_t5 import T5LayerNorm
+
+    right = [LlamaRMSNorm(8), T5LayerNorm(8), nn.RMSNorm(8, eps=1e-5)]
+    wrong = [GemmaRMSNorm(8), BambaRMSNormGated(8), nn.LayerNorm(8, bias=False), nn.PReLU(8), nn.RMSNorm(8)]
+    assert [fuse_rms_norms(module, object()) for module in right + wrong] == [1] * 3 + [0] * 5
+
+
+def test_missing_kernels_fall_back_with_one_line_each(job, monkeypatch, caplog):
+    for module in ("hpex.kernels", "hpex.normalization", "hpex.optimizers", "hpu.metrics"):
+        monkeypatch.setitem(sys.modules, f"habana_frameworks.torch.{module}", None)
+    assert_same_run(train(job(optim="adamw_torch_fused", flash_attention_causal_mask=True)), oracle(job()))
+    for missing in ("FusedSDPA", "FusedRMSNorm", "FusedAdamW", "FusedClipNorm", "metrics"):
+        assert caplog.text.count(f"has no {missing}") == 1
+    assert "no effect: flash_attention_causal_mask" in caplog.text
+
+
+def test_hpu_graphs(job, lazy):
+    import hpusim
+
+    run = job(eval_strategy="steps", eval_steps=2)
+    trainer = run.but(use_hpu_graphs_for_inference=True).trainer(data_collator=same_width)
+    with hpusim.record() as events:
+        trainer.train()
+    assert (len(calls(events, "hpu_graph.capture")), len(calls(events, "hpu_graph.replay"))) == (1, 3)
+    assert_same_run(result_of(trainer, 1), oracle(run))
+    trainer = job(use_hpu_graphs_for_training=True).trainer(data_collator=same_width)
+    with hpusim.record() as events:
+        trainer.train()
+    assert len(calls(events, "hpu_graph.replay")) == 3
+    assert_same_run(result_of(trainer, 1), oracle(run))
+
+
+def test_hpu_graphs_say_when_they_cannot_be_used(job, lazy, caplog):
+    class Variadic(nn.Linear):
+        def forward(self, *inputs): ...
+
+    trainer = job("t5", use_hpu_graphs_for_inference=True, predict_with_generate=True).trainer()
+    assert trainer.evaluate()["eval_loss"] == trainer.evaluate()["eval_loss"]
+    assert caplog.text.count("each generated token") == 1
+    job(max_hpu_graphs=3).arguments()
+    assert "while HPU graphs are off" in caplog.text
+    with pytest.raises(ValueError, match=r"takes \*args"):
+        job(use_hpu_graphs_for_training=True).trainer(model=Variadic(2, 2)).train()
+    with pytest.raises(ValueError, match="does not go with fp8"):
+        job(use_hpu_graphs_for_training=True, fp8=True).arguments()
+
+
+@pytest.mark.parametrize("option", ["use_lazy_mode", "use_hpu_graphs_for_inference"])
+def test_lazy_options_in_an_eager_process(job, option):
+    with pytest.raises(ValueError, match=rf"{option}.*in eager mode.*PT_HPU_LAZY_MODE=1"):
+        job(**{option: True}).arguments()
+
+
+@pytest.mark.parametrize("args", [{"use_lazy_mode": False}, {"torch_compile": True}, {"fsdp": True}])
+def test_eager_options_in_a_lazy_process(job, lazy, args):
+    with pytest.raises(ValueError, match=r"in lazy mode.*PT_HPU_LAZY_MODE=0"):
+        job(**args).arguments()
+
+
+def test_backward_and_recompute_run_in_fp8(job):
+    events = recorded(job(fp8=True, minimize_memory=True, activation_checkpointing=True, max_steps=2), first=2)
+    assert len(calls(events, "te.Linear")) == 2 * len(calls(events, "te.Linear.backward")) == 2 * 14
+    assert all(call["minimize_memory"] for call in calls(events, "te.Linear"))
+
+
+def test_fp8_attention(job, tmp_path, monkeypatch):
+    run = job(fp8=True, flash_attention_fp8=True, output_dir=str(tmp_path), save_strategy="steps", save_steps=2)
+    with pytest.raises(ValueError, match="needs a Gaudi3"):
+        train(run)
+    monkeypatch.setenv("HPUSIM_DEVICE_NAME", "GAUDI3")
+    events = recorded(run, first=4)
+    assert (len(calls(events, "te.FusedAttention")), len(calls(events, "FusedSDPA"))) == (2, 0)
+    losses = train(run).losses
+    assert losses == pytest.approx(oracle(job()).losses, rel=0.03)
+    assert train(run, resume=str(tmp_path / "checkpoint-2")).losses == losses
+
+
+def test_the_older_import_path_and_no_engine_at_all(job, monkeypatch):
+    import habana_frameworks.torch.hpex.experimental.transformer_engine  # noqa: F401
+
+    monkeypatch.setitem(sys.modules, "intel_transformer_engine", None)
+    assert calls(recorded(job(fp8=True, max_steps=2)), "te.Linear")
+    monkeypatch.setitem(sys.modules, "habana_frameworks.torch.hpex.experimental.transformer_engine", None)
+    with pytest.raises(ImportError, match=r"needs Intel's Transformer Engine.*fp8=False"):
+        train(job(fp8=True))
+
+
+@pytest.mark.parametrize("form", ["stream", "none"])
+def test_other_forms_of_extra_state_are_stored_without_a_pickle(tmp_path, form):
+    from optimum_gaudi.checkpoints.trees import load_tree, save_tree
+
+    class Layer:
+        def get_extra_state(self):
+            torch.save({"scale": torch.tensor([4.0])}, stream := io.BytesIO())
+            return stream if form == "stream" else None
+
+        def set_extra_state(self, state):
+            self.restored = state and torch.load(state)["scale"].item()
+
+    save_tree(transformer_engine._read_state(layer := Layer()), tmp_path / "state")
+    transformer_engine._write_state(layer, load_tree(tmp_path / "state"))
+    assert layer.restored == (4.0 if form == "stream" else None)
