@@ -35,7 +35,9 @@ test-slow: $(READY)
 	$(BIN)/pytest -m slow --device sim
 
 test-hpu: $(READY)
-	$(BIN)/pytest -m "slow or not slow" --device hpu
+	$(BIN)/pytest --device hpu
+	$(BIN)/pytest -m slow --device hpu --ignore tests/regression
+	$(BIN)/pytest -m slow --device hpu tests/regression
 
 coverage-hpu: $(READY)
 	$(BIN)/pytest --device sim tests/devices --cov=optimum_gaudi --cov-report=

@@ -1,5 +1,6 @@
 """Settings that must be in place before torch is imported."""
 
+import gc
 import os
 import sys
 from pathlib import Path
@@ -38,6 +39,10 @@ def pytest_configure(config):
     if is_torch_hpu_available() != (device != "cpu"):
         found = "an" if is_torch_hpu_available() else "no"
         raise pytest.UsageError(f"--device {device} does not fit this environment, which has {found} HPU.")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # each trainer collects garbage, which would otherwise walk all that the imports made
 
 
 def pytest_collection_modifyitems(config, items):

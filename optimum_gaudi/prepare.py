@@ -1,6 +1,7 @@
 """The order in which a model is transformed before its first step."""
 
 from collections import Counter
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,11 +14,14 @@ from .devices import Device
 from .fp8.layers import Fp8Layers
 from .fp8.recipe import Recipe
 from .messages import say
+from .sharding.fsdp1 import Fsdp1
 from .sharding.fsdp2 import Fsdp2
-from .sharding.layout import Layout
+from .sharding.host_memory import releasing_freed_memory
+from .sharding.layout import Layout, ShardedLayout
 from .sharding.options import fsdp_options
 from .sharding.pretrained import claim_placeholders
 from .sharding.transfer import dtype_name
+from .sharding.zero import Zero
 from .structure import whole_shape
 
 
@@ -30,9 +34,11 @@ class Prepared:
 
 def choose_layout(args: Any, device: Device) -> Layout:
     options = fsdp_options(args)
+    if args.deepspeed_plugin is not None:
+        return Zero(args, device)
     if options is None or ranks.world_size() == 1:
         return Layout(args, device)
-    return Fsdp2(args, device, options)
+    return (Fsdp1 if options.version == 1 else Fsdp2)(args, device, options)
 
 
 def prepare(model: nn.Module, args: Any, device: Device, layout: Layout, accelerator: Any) -> Prepared:
@@ -40,6 +46,7 @@ def prepare(model: nn.Module, args: Any, device: Device, layout: Layout, acceler
     placeholders = claim_placeholders(model)
     weights = _main_dtype(model)
     device.admit(model)
+    layout.split_layers(model)
     fp8 = None
     if args.fp8:
         recipe = Recipe.from_config(args.fp8_config)
@@ -49,9 +56,10 @@ def prepare(model: nn.Module, args: Any, device: Device, layout: Layout, acceler
         torch.backends.cuda.allow_fp16_bf16_reduction_math_sdp(True)  # despite its home, it holds for every device
     if args.torch_compile:
         kernels.append(compile_model(model, args))
-    if layout.sharded:  # adds autocast, and keeps accelerate from wrapping the model for DDP later
+    if isinstance(layout, ShardedLayout):  # adds autocast, and keeps accelerate from wrapping the model for DDP later
         accelerator.prepare_model(model, device_placement=False, evaluation_mode=True)
-    root = layout.distribute(model, placeholders)
+    with releasing_freed_memory() if layout.sharded else nullcontext():
+        root = layout.distribute(model, placeholders)
     device.capture_training(model)
 
     autocast = f", {args.mixed_precision} autocast" if args.mixed_precision != "no" else ""

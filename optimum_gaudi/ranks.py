@@ -22,6 +22,22 @@ class RankError(RuntimeError):
     """Another rank failed; the message holds its reason."""
 
 
+def adopt_mpi_variables() -> None:
+    """Under plain mpirun, give torch the variables that torchrun would have set."""
+    if "OMPI_COMM_WORLD_SIZE" not in os.environ:
+        return
+    names = {"WORLD_SIZE": "SIZE", "RANK": "RANK", "LOCAL_RANK": "LOCAL_RANK", "LOCAL_WORLD_SIZE": "LOCAL_SIZE"}
+    for ours, theirs in names.items():
+        os.environ.setdefault(ours, os.environ[f"OMPI_COMM_WORLD_{theirs}"])
+    if "MASTER_ADDR" not in os.environ and os.environ["LOCAL_WORLD_SIZE"] != os.environ["WORLD_SIZE"]:
+        raise RuntimeError(
+            "mpirun started ranks on several nodes, but MASTER_ADDR is not set, so they cannot find each other. "
+            "Add: -x MASTER_ADDR=<the first node's address>"
+        )
+    os.environ.setdefault("MASTER_ADDR", "127.0.0.1")
+    os.environ.setdefault("MASTER_PORT", "29500")
+
+
 def connected() -> bool:
     return dist.is_available() and dist.is_initialized()
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import ExitStack, nullcontext
+from functools import partial
 from typing import Any
 
 import torch
@@ -15,9 +16,10 @@ from .checkpoints.hooks import CheckpointHooks
 from .compilation import compiler_settings
 from .device_events import DeviceEvents
 from .devices import device_for
-from .overrides import override
+from .overrides import environment, override
 from .prepare import Prepared, choose_layout, prepare
 from .sharding.layout import ShardedLayout
+from .sharding.mesh import gather_once_per_copy
 from .throughput import Throughput
 from .training_args import adopt
 
@@ -41,7 +43,7 @@ class GaudiTrainerMixin(CheckpointHooks):
                 self.args.fsdp = self._hidden_fsdp
         self._events = DeviceEvents(self._device)
         self.add_callback(self._events)
-        if self._layout.sharded and (self.optimizer is not None or self.lr_scheduler is not None):
+        if isinstance(self._layout, ShardedLayout) and (self.optimizer is not None or self.lr_scheduler is not None):
             raise ValueError(
                 "`optimizers` cannot be used with sharding, which replaces the parameters that they hold. "
                 "Pass `optimizer_cls_and_kwargs`, or override `create_optimizer`."
@@ -53,7 +55,9 @@ class GaudiTrainerMixin(CheckpointHooks):
         adopt(self.args)
         self._device = device_for(self.args)
         self._layout = choose_layout(self.args, self._device)
-        super().create_accelerator_and_postprocess()
+        with environment("ACCELERATE_USE_FSDP", "false"):
+            super().create_accelerator_and_postprocess()
+        self._layout.attach(self.accelerator)
         # Stock's constructor would set up its own FSDP; ours puts the value back.
         self._hidden_fsdp, self.args.fsdp = self.args.fsdp, False
 
@@ -74,9 +78,17 @@ class GaudiTrainerMixin(CheckpointHooks):
         """Transform the model at its first use, so that a script can change it until then."""
         if self._prepared is None or self._prepared.model is not self.model:
             self._prepared = prepare(self.model, self.args, self._device, self._layout, self.accelerator)
-            if self._layout.sharded:
+            if isinstance(self._layout, ShardedLayout):
                 self.model_wrapped = self._prepared.root
         return self._prepared
+
+    def _wrap_model(self, model: nn.Module, training: bool = True, dataloader: Any = None) -> nn.Module:
+        if isinstance(self._layout, ShardedLayout):
+            return self._prepare_model().root
+        return super()._wrap_model(model, training, dataloader)
+
+    def get_tp_size(self) -> int:
+        return max(self._layout.model_parallel_ranks, super().get_tp_size())
 
     def _prepare_for_training(self, max_steps: int, train_dataloader: Any, resume_from_checkpoint: Any) -> Any:
         if fp8 := self._prepare_model().fp8:
@@ -89,7 +101,7 @@ class GaudiTrainerMixin(CheckpointHooks):
         self._throughput = Throughput(
             self._device, self.args.throughput_warmup_steps, self.args.adjust_throughput, self.get_tp_size()
         )
-        self._clipper = None if self._layout.sharded or self.args.deepspeed else self._device.clipper(self._trainable())
+        self._clipper = None if self._layout.sharded else self._device.clipper(self._trainable())
         return model, loader
 
     def _trainable(self) -> list[nn.Parameter]:
@@ -99,7 +111,7 @@ class GaudiTrainerMixin(CheckpointHooks):
         chosen = self.optimizer_cls_and_kwargs
         if chosen is None and self.optimizer is None and self.args.optim in ("adamw_torch", "adamw_torch_fused"):
             stock = self.get_optimizer_cls_and_kwargs(self.args, self.model)
-            chosen = self._device.adamw(stock, self._trainable(), self._layout.sharded or bool(self.args.deepspeed))
+            chosen = self._device.adamw(stock, self._trainable(), self._layout.sharded)
         with override(self, "optimizer_cls_and_kwargs", chosen):
             return super().create_optimizer(*positional, **keywords)
 
@@ -183,7 +195,9 @@ class GaudiTrainerMixin(CheckpointHooks):
         self._prepare_model()
         if self.gather_function == self.accelerator.gather:  # Seq2SeqTrainer's choice keeps the last batch's filler
             self.gather_function = self.accelerator.gather_for_metrics
-        if self.args.use_hpu_graphs_for_inference and not self.args.deepspeed:
+        if self._layout.model_parallel_ranks > 1:
+            self.gather_function = partial(gather_once_per_copy, self.accelerator, self._layout.model_parallel_ranks)
+        if self.args.use_hpu_graphs_for_inference and not self._layout.sharded:
             # Autocast must be in place before a graph records the forward pass.
             self.accelerator.prepare_model(self.model, device_placement=False, evaluation_mode=True)
         with compiler_settings(self.args), self._device.evaluating(self.model, self._layout.sharded):

@@ -13,8 +13,9 @@ from .config_files import require_count
 from .devices import device_for
 from .fp8.recipe import Recipe
 from .messages import say
+from .sharding import zero
 from .sharding.options import fsdp_options, normalize_fsdp
-from .sharding.pretrained import announce
+from .sharding.pretrained import LoadingPlan, announce
 
 if TYPE_CHECKING:
     _Arguments = TrainingArguments
@@ -47,6 +48,9 @@ class GaudiArgumentsMixin(_Arguments):  # type: ignore[misc, valid-type]
     use_habana: bool | None = switch("Run on the HPU. By default it is used if there is one. `use_cpu` wins.")
     fp8: bool = option(False, "Train the model's linear layers in FP8.")
     fp8_config: dict[str, Any] | str | None = option(None, "FP8 recipe fields and modules to leave out: dict or JSON.")
+    tensor_parallel_size: int = option(1, "With fsdp, the ranks that share each layer's matrix products.")
+    context_parallel_size: int = option(1, "With fsdp, the ranks that share one sequence. CUDA only.")
+    use_zero3_leaf_promotion: bool = option(False, "With ZeRO-3, gather each block's weights together.")
     throughput_warmup_steps: int = option(0, "First steps of a run that are left out of the rates.")
     adjust_throughput: bool = option(False, "Leave logging, evaluation and saving out of the rates.")
 
@@ -87,11 +91,8 @@ class GaudiArgumentsMixin(_Arguments):  # type: ignore[misc, valid-type]
             dataclass(cls)
 
     def __post_init__(self) -> None:
-        self.fsdp, self.fsdp_config = normalize_fsdp(self.fsdp, self.fsdp_config)
-        _validate(self)
-        _choose_device(self)
+        _settle(self)
         super().__post_init__()
-        device_for(self).check_arguments()
         _announce(self)
 
     def _process_fsdp_args(self) -> None:
@@ -114,22 +115,31 @@ def adopt(args: Any) -> None:
         return
     for added in fields(GaudiArgumentsMixin):
         vars(args).setdefault(added.name, added.default)
-    args.fsdp, args.fsdp_config = normalize_fsdp(args.fsdp, args.fsdp_config)
     was_on_cpu = args.use_cpu
-    _choose_device(args)
-    if args.use_cpu != was_on_cpu:
+    _settle(args)
+    if args.use_cpu != was_on_cpu or args.world_size < ranks.launched_ranks():
         vars(args).pop("_setup_devices", None)
-        args.dataloader_pin_memory = False
+        args.dataloader_pin_memory &= not args.use_cpu
         args.device  # noqa: B018  (connects the ranks)
-    device_for(args).check_arguments()
     _announce(args)
+
+
+def _settle(args: Any) -> None:
+    """What must be decided before stock's own set-up connects the ranks."""
+    ranks.adopt_mpi_variables()
+    _choose_device(args)
+    prefers_version_1 = is_torch_hpu_available() and not args.use_cpu and args.tensor_parallel_size == 1
+    args.fsdp, args.fsdp_config = normalize_fsdp(args.fsdp, args.fsdp_config, prefers_version_1)
+    _validate(args)
+    if args.deepspeed:
+        zero.check_launch()
 
 
 def _validate(args: Any) -> None:
     for added in fields(GaudiArgumentsMixin):
         value = getattr(args, added.name)
-        if added.type is int or (added.type == int | None and value is not None):
-            require_count(value, added.name, int(added.default is None))
+        if added.type in (int, int | None) and value != added.default:
+            require_count(value, added.name, int(added.default != 0))
     compiling = args.torch_compile or args.torch_compile_backend or args.torch_compile_mode
     for parent, on, children in (("fp8", args.fp8, _FP8_OPTIONS), ("torch_compile", compiling, _COMPILE_OPTIONS)):
         if not on and (idle := [name for name in children if getattr(args, name)]):
@@ -141,8 +151,30 @@ def _validate(args: Any) -> None:
         raise ValueError("fsdp and deepspeed are both set, and each would shard the model. Keep one of them.")
     if args.fsdp and args.fp16:
         raise ValueError("fp16=True does not go with fsdp: its loss scaler sees only one rank's shard. Use bf16=True.")
-    if (options := fsdp_options(args)) and options.activation_checkpointing:
+    options = fsdp_options(args)
+    if options and options.activation_checkpointing:
         args.activation_checkpointing = True
+    if args.context_parallel_size > 1 and (args.use_cpu or not torch.cuda.is_available()):
+        raise ValueError(
+            f"context_parallel_size={args.context_parallel_size} needs torch's ring attention, which has kernels for "
+            "CUDA only. Drop it; for long sequences use activation_checkpointing and tensor_parallel_size."
+        )
+    for name in ("tensor_parallel_size", "context_parallel_size"):
+        size = getattr(args, name)
+        if size > 1 and (options is None or options.version == 1):
+            raise ValueError(f"{name}={size} works on top of FSDP version 2. Pass fsdp=True, and no version of 1.")
+        if ranks.launched_ranks() % size:
+            raise ValueError(
+                f"{name}={size} does not divide this job's {ranks.launched_ranks()} rank(s). "
+                f"Start a multiple of {size}: gaudi-spawn --world_size {size} script.py"
+            )
+    if args.context_parallel_size > 1 and (args.tensor_parallel_size > 1 or (options and options.hybrid)):
+        raise ValueError("context_parallel_size does not go with tensor parallelism or hybrid sharding. Keep one.")
+    if args.fsdp and args.parallelism_config is not None:
+        raise ValueError(
+            "parallelism_config does not go with fsdp here, as the trainer builds the mesh. Use tensor_parallel_size, "
+            "context_parallel_size or fsdp='hybrid_shard'."
+        )
 
 
 def _choose_device(args: Any) -> None:
@@ -152,7 +184,8 @@ def _choose_device(args: Any) -> None:
     if args.use_habana and not hpu:
         raise RuntimeError(
             "use_habana=True, but there is no HPU: the Gaudi software (habana_frameworks) is not installed or sees "
-            "no card. Run in Intel's Gaudi image, or add use_cpu=True (--use_cpu) to rehearse on the CPU."
+            "no card (gaudi-doctor says which). Run in Intel's Gaudi image, or add use_cpu=True (--use_cpu) to "
+            "rehearse on the CPU."
         )
     if hpu:
         args.use_cpu = args.use_habana is False
@@ -161,5 +194,11 @@ def _choose_device(args: Any) -> None:
 
 
 def _announce(args: Any) -> None:
-    options = fsdp_options(args)
-    announce(rank_zero_loading=bool(options and options.rank_zero_loading), on_cpu=args.device.type == "cpu")
+    device_for(args).check_arguments()
+    options, plugin, on_cpu = fsdp_options(args), args.deepspeed_plugin, args.device.type == "cpu"
+    if plugin is not None and on_cpu:
+        zero.connect_on_cpu()
+    zero3 = plugin.hf_ds_config if plugin is not None and plugin.zero_stage == 3 else None
+    if args.use_zero3_leaf_promotion and zero3 is None:
+        say("use_zero3_leaf_promotion has no effect without DeepSpeed ZeRO-3.")
+    announce(LoadingPlan(bool(zero3 or (options and options.rank_zero_loading)), on_cpu, zero3))

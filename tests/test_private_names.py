@@ -11,7 +11,7 @@ pytestmark = pytest.mark.host
 OVERRIDDEN = {
     "transformers:Trainer": """_build_accelerator_args _clip_grad_norm _get_grad_norm _load_best_model
         _load_from_checkpoint _load_optimizer_and_scheduler _maybe_log_save_evaluate _move_model_to_device
-        _prepare_for_training _run_epoch _save_optimizer_and_scheduler""",
+        _prepare_for_training _run_epoch _save_optimizer_and_scheduler _wrap_model""",
     "transformers:TrainingArguments": "_process_fsdp_args",
 }
 USED = {

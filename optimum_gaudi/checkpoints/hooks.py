@@ -9,7 +9,6 @@ from torch import nn
 
 from .. import ranks
 from ..overrides import override
-from ..sharding.layout import ShardedLayout
 from ..structure import has_adapters
 from .fp8_state import load_fp8_state, save_fp8_state
 from .optimizer_state import load_optimizer, reads_optimizer, save_optimizer
@@ -26,7 +25,9 @@ SCHEDULER = "scheduler.pt"
 class CheckpointHooks(_Trainer):
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
         layout = self._layout
-        if not isinstance(layout, ShardedLayout) or self._prepared is None:
+        if layout.sharded:
+            self._prepare_model()
+        else:
             super().save_model(output_dir, _internal_call)
             return
         state_dict = gather_state_dict(self.model, layout, keep=self.args.should_save)
@@ -38,7 +39,9 @@ class CheckpointHooks(_Trainer):
     def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
         folder = Path(output_dir)
         folder.mkdir(parents=True, exist_ok=True)
-        if self._layout.sharded:
+        if self.is_deepspeed_enabled:
+            super()._save_optimizer_and_scheduler(output_dir)
+        elif self._layout.sharded:
             save_optimizer(self.model, self.optimizer, self._layout, folder, leader=self.args.should_save)
             if self.args.should_save:
                 torch.save(self.lr_scheduler.state_dict(), folder / SCHEDULER)
@@ -65,14 +68,15 @@ class CheckpointHooks(_Trainer):
     def _reads_weights_itself(self, folder: Path) -> bool:
         """Stock Trainer cannot fill shards, and skips weights that transformers renames when it saves."""
         if self._layout.sharded:
-            return True
+            return not self.is_deepspeed_enabled
         return ranks.from_rank_zero(not has_adapters(self.model) and bool(weight_files(folder)))
 
     def _load_optimizer_and_scheduler(self, checkpoint: Any) -> None:
         if checkpoint is None:
             return
         folder = Path(checkpoint)
-        if reads_optimizer(self.model, self.optimizer, self._layout, folder) and (folder / SCHEDULER).exists():
+        ours = not self.is_deepspeed_enabled and (folder / SCHEDULER).exists()
+        if ours and reads_optimizer(self.model, self.optimizer, self._layout, folder):
             load_optimizer(self.model, self.optimizer, self._layout, folder)
             self.lr_scheduler.load_state_dict(torch.load(folder / SCHEDULER, weights_only=True))
         else:

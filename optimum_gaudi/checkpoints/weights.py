@@ -10,7 +10,7 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from .. import ranks
-from ..sharding.layout import Layout, ShardedLayout
+from ..sharding.layout import Layout
 from ..structure import first_names, has_adapters, named_tensors
 
 Tensors = dict[str, torch.Tensor]
@@ -24,7 +24,7 @@ def _outline(model: nn.Module, layout: Layout) -> Tensors:
         name: torch.empty(layout.shape(name, tensors[name]), dtype=tensors[name].dtype, device="meta")
         for name in first.values()
     }
-    keys = layout.state_keys if isinstance(layout, ShardedLayout) else model.state_dict()
+    keys = layout.state_keys or model.state_dict()
     return {key: stand_ins[first[key]] for key in keys if key in first}
 
 
@@ -44,16 +44,17 @@ def _adapter_keys(model: nn.Module, outline: Tensors) -> dict[str, dict[str, str
     }
 
 
-def gather_state_dict(model: nn.Module, layout: ShardedLayout, keep: bool) -> Tensors:
+def gather_state_dict(model: nn.Module, layout: Layout, keep: bool) -> Tensors:
     """The whole state dict on the host, for the ranks that `keep` it. Under adapters the base has no values."""
     layout.settle(model)
     outline, tensors = _outline(model, layout), named_tensors(model)
     first = first_names(tensors)
     wanted = list(outline)
     if has_adapters(model):
+        trainable = [name for name in outline if tensors[name].requires_grad]
         with ranks.together():
             stored = _adapter_keys(model, outline).values() if ranks.rank() == 0 else ()
-        wanted = ranks.from_rank_zero([*layout.trainable, *(name for keys in stored for name in keys.values())])
+        wanted = ranks.from_rank_zero([*trainable, *(name for keys in stored for name in keys.values())])
     values = {}
     for name in dict.fromkeys(first[key] for key in wanted):
         whole = layout.read(name, tensors[name])

@@ -10,7 +10,7 @@ from transformers.pytorch_utils import Conv1D
 
 from ..structure import replace_forward, whole_shape
 from .emulation import GRADIENT, INPUT, WEIGHT, compute_dtype, largest_magnitude
-from .engine import Engine, Kernel
+from .engine import Engine
 from .recipe import Recipe
 from .selection import select_layers
 
@@ -21,22 +21,33 @@ class Fp8Forward:
     Delayed scaling starts blind, so a layer runs its first micro-batch in full precision and measures it.
     """
 
-    def __init__(self, module: nn.Module, kernel: Kernel, traceable: bool) -> None:
-        self.module, self.kernel, self.traceable = module, kernel, traceable
+    def __init__(self, module: nn.Module, engine: Engine) -> None:
+        self.module, self.traceable = module, engine.traceable
+        earlier = vars(module).get("_stand_in")  # tensor parallelism's holds a part of the layer
+        self.part: Any = earlier.part if isinstance(earlier, Fp8Forward) else earlier
+        shape = self.part.shape if self.part else whole_shape(module.weight)
+        in_features, out_features = shape if isinstance(module, Conv1D) else shape[::-1]
+        self.kernel = engine.kernel(in_features, out_features, module.bias is not None)
         self._dtype = torch.float32
         self.active = self.measured = self._needs_gradient = False
         self._seen: dict[int, torch.Tensor] = {}
 
     def __call__(self, input: torch.Tensor) -> torch.Tensor:
         if not self.active or input.numel() == 0:
-            return type(self.module).forward(self.module, input)
+            return self._plain(input)
         if not self.measured:
             return self._measuring(input)
         return self._in_fp8(input) if self.traceable else self._in_fp8_uncompiled(input)
 
+    def _plain(self, inputs: torch.Tensor) -> torch.Tensor:
+        return self.part(inputs) if self.part else type(self.module).forward(self.module, inputs)
+
+    def _operands(self) -> tuple[torch.Tensor, torch.Tensor | None]:
+        weight = self.module.weight.T if isinstance(self.module, Conv1D) else self.module.weight
+        return self.part.operands() if self.part else (weight, self.module.bias)
+
     def _in_fp8(self, inputs: torch.Tensor) -> torch.Tensor:
-        weight = self.module.weight
-        return self.kernel(inputs, weight.T if isinstance(self.module, Conv1D) else weight, self.module.bias)
+        return self.kernel(inputs, *self._operands())
 
     _in_fp8_uncompiled = torch.compiler.disable(_in_fp8)
 
@@ -44,9 +55,9 @@ class Fp8Forward:
     def _measuring(self, inputs: torch.Tensor) -> torch.Tensor:
         self._dtype = dtype = compute_dtype(inputs)
         self._observe(INPUT, inputs, dtype)
-        self._observe(WEIGHT, self.module.weight, dtype)
+        self._observe(WEIGHT, self._operands()[0], dtype)
         # A copy, since a hook on a view is lost when the model changes the view in place.
-        output = type(self.module).forward(self.module, inputs).clone()
+        output = self._plain(inputs).clone()
         if output.requires_grad:
             self._needs_gradient = True
             output.register_hook(lambda gradient: self._observe(GRADIENT, gradient, dtype))
@@ -83,10 +94,7 @@ class Fp8Layers:
         self.selection = select_layers(model, recipe.exclude_modules)
         self.layers: dict[str, Any] = {}  # Fp8Forward, and what a device adds with the same methods
         for name, module in self.selection.layers.items():
-            shape = whole_shape(module.weight)
-            in_features, out_features = shape if isinstance(module, Conv1D) else shape[::-1]
-            kernel = engine.kernel(in_features, out_features, module.bias is not None)
-            self.layers[name] = Fp8Forward(module, kernel, engine.traceable)
+            self.layers[name] = Fp8Forward(module, engine)
             replace_forward(module, self.layers[name])
 
     def describe(self) -> str:

@@ -1,11 +1,7 @@
-"""PyTorch's FSDP2 (`fully_shard`), on any device that has a process group."""
-
-from collections import Counter
-from typing import Any
+"""PyTorch's FSDP2 (`fully_shard`), alone or over tensor parallelism, on any device that has a process group."""
 
 import torch
 from torch import nn
-from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import (
     CPUOffloadPolicy,
     FSDPModule,
@@ -15,45 +11,47 @@ from torch.distributed.fsdp import (
     register_fsdp_forward_method,
 )
 
-from .. import ranks
-from ..devices import Device
-from ..structure import first_names, named_tensors, pretrained_model, replace_tensors, restore_ties, unique_tensors
-from .layout import ShardedLayout
-from .options import FsdpOptions
-from .pieces import Piece, chunk_span
+from ..structure import first_names, named_tensors, replace_tensors, restore_ties, unique_tensors
+from .fsdp import FsdpLayout
+from .layout import sum_over_ranks
+from .mesh import data_mesh, position
+from .pieces import Piece, chunk_span, local
+from .tensor_parallel import SplitPiece, TensorParallel
 
 
-class Fsdp2(ShardedLayout):
-    def __init__(self, args: Any, device: Device, options: FsdpOptions) -> None:
-        super().__init__(args, device)
-        self.options = options
-        self.plain_rows = True
-        self.units: list[nn.Module] = []
-        self.mesh = init_device_mesh(device.torch_device.type, (ranks.world_size(),), mesh_dim_names=("dp_shard",))
+class Fsdp2(FsdpLayout):
+    split: TensorParallel | None = None
+
+    @property
+    def plain_rows(self) -> bool:
+        return self.mesh.ndim == 1
 
     def describe(self) -> str:
-        kinds = Counter(type(unit).__name__.removeprefix("FSDP") for unit in self.units)
-        wrapped = ", ".join(f"{number} x {kind}" for kind, number in kinds.items()) or "the model as one unit"
-        return f"FSDP2 over {ranks.world_size()} ranks, wrapping {wrapped}; weights sent from rank 0"
+        return super().describe() + (f"; {self.split.describe()}" if self.split else "")
+
+    def split_layers(self, model: nn.Module) -> None:
+        super().split_layers(model)
+        if self.model_parallel_ranks > 1:
+            self.split = TensorParallel(model, self.mesh["tp"])
 
     def shard(self, model: nn.Module, dtypes: dict[str, torch.dtype]) -> nn.Module:
-        device, tensors = self.device.torch_device, unique_tensors(model)
-        whole = kept_whole(model)
-        replace_tensors(
-            model,
-            {
-                name: torch.empty(tensor.shape, dtype=dtypes.get(name, tensor.dtype), device="meta")
-                for name, tensor in tensors.items()
-            },
-        )
-        self.units = self.options.units(model)
-        parameters = dict(model.named_parameters())
-        self.pieces = {name: self.piece(parameter) for name, parameter in parameters.items() if name not in whole}
+        whole, empty = self.kept_whole(model), {}
+        for name, tensor in unique_tensors(model).items():
+            dtype = dtypes.get(name, tensor.dtype)
+            if self.split and name in self.split.parts:
+                empty[name] = self.split.empty_weight(name, tensor.shape, dtype)
+            else:
+                empty[name] = torch.empty(tensor.shape, dtype=dtype, device="meta")
+            if name in dtypes and name not in whole:
+                self.pieces[name] = self._piece(name, tensor.shape)
+        replace_tensors(model, empty)
+        low, pin = self.low_precision, self.device.torch_device.type != "cpu"
         settings = {
-            "mesh": self.mesh,
-            "mp_policy": self._precision(),
-            "offload_policy": CPUOffloadPolicy(device.type != "cpu") if self.options.cpu_offload else OffloadPolicy(),
-            "ignored_params": {parameters[name] for name in whole},
+            "mesh": data_mesh(self.mesh),
+            # Inputs are left to autocast, so that rotary tables and masks keep their precision.
+            "mp_policy": MixedPrecisionPolicy(low, torch.float32 if low else None, cast_forward_inputs=False),
+            "offload_policy": CPUOffloadPolicy(pin) if self.options.cpu_offload else OffloadPolicy(),
+            "ignored_params": {model.get_parameter(name) for name in whole},
         }
         for unit in self.units:
             fully_shard(unit, reshard_after_forward=self.options.reshard_after_forward, **settings)
@@ -64,17 +62,13 @@ class Fsdp2(ShardedLayout):
         self._allocate(model)
         if hasattr(model, "generate"):
             register_fsdp_forward_method(model, "generate")
-        if (inner := pretrained_model(model)) is not None:
-            inner._is_fsdp_managed_module = True  # makes `generate` keep the ranks in step
         return model
 
-    def piece(self, parameter: torch.Tensor) -> Piece:
-        return Piece(parameter.shape, chunk_span(len(parameter), ranks.world_size(), ranks.rank()))
-
-    def _precision(self) -> MixedPrecisionPolicy:
-        dtype = low_precision(self.args)
-        # Inputs are left to autocast, so that rotary tables and masks keep their precision.
-        return MixedPrecisionPolicy(dtype, torch.float32 if dtype else None, cast_forward_inputs=False)
+    def _piece(self, name: str, shape: torch.Size) -> Piece:
+        shards, first_copy = position(self.mesh, "dp_shard"), position(self.mesh, "dp_replicate")[1] == 0
+        if self.split and (part := self.split.parts.get(name)):
+            return SplitPiece(shape, chunk_span(part.local_shape(shape)[0], *shards), first_copy, part=part)
+        return Piece(shape, chunk_span(shape[0], *shards), first_copy and position(self.mesh, "tp")[1] == 0)
 
     def _allocate(self, model: nn.Module) -> None:
         device = self.device.torch_device
@@ -84,16 +78,19 @@ class Fsdp2(ShardedLayout):
         restore_ties(model, ties)
         replace_tensors(model, {name: torch.empty_like(tensor, device=device) for name, tensor in unsharded.items()})
 
+    def finish_gradients(self) -> None:
+        super().finish_gradients()
+        if self.split is None:
+            return
+        gradients = {name: local(p.grad) for name, p in self.trainable.items() if p.grad is not None}
+        partial = [gradient for name, gradient in gradients.items() if name in self.split.partial]
+        sum_over_ranks(partial, self.device.torch_device, self.split.group)
+        for name, gradient in gradients.items():
+            # With a zero gradient, zero padding stays zero whatever the activation function and optimizer.
+            if isinstance(piece := self.pieces.get(name), SplitPiece) and piece.part.real < piece.part.width:
+                piece.padding(gradient).zero_()
+
     def settle(self, model: nn.Module) -> None:
         for module in model.modules():
             if isinstance(module, FSDPModule):
                 module.reshard()
-
-
-def low_precision(args: Any) -> torch.dtype | None:
-    return {"bf16": torch.bfloat16, "fp16": torch.float16}.get(args.mixed_precision)
-
-
-def kept_whole(model: nn.Module) -> set[str]:
-    """Parameters that are not sharded: scalars, and PEFT's prompt encoders, which it runs when saving."""
-    return {name for name, weight in model.named_parameters() if weight.ndim == 0 or name.startswith("prompt_encoder.")}

@@ -10,7 +10,7 @@ from .. import ranks
 from ..devices import Device
 from ..structure import unique_tensors
 from .pieces import Piece, local
-from .transfer import agree_on_model, send_from_rank_zero
+from .transfer import agree_on_model, send_from_rank_zero, warn_of_private_copies
 
 
 class Layout:
@@ -18,15 +18,21 @@ class Layout:
 
     sharded = False
     model_parallel_ranks = 1
-    mesh: Any = None
 
     def __init__(self, args: Any, device: Device) -> None:
         self.args, self.device = args, device
+        self.state_keys: list[str] = []  # the unwrapped model's, kept by the layouts that wrap it
 
     def describe(self) -> str:
         if ranks.world_size() > 1:
             return "none (DDP)"
         return "none (FSDP has nothing to share out on one rank)" if self.args.fsdp else "none"
+
+    def attach(self, accelerator: Any) -> None:
+        """Tell accelerate which ranks must get the same batches."""
+
+    def split_layers(self, model: nn.Module) -> None:
+        """Decide which layers are cut across ranks. The weights stay where they are."""
 
     def distribute(self, model: nn.Module, placeholders: bool) -> nn.Module:
         """Put the weights where they belong, and return the module to call."""
@@ -48,6 +54,7 @@ class Layout:
         targets = unique_tensors(model)
         for name, whole in send_from_rank_zero(sources, self.device.torch_device):
             self.write(name, targets[name], whole)
+            del whole  # before the next one arrives
 
     def write(self, name: str, target: torch.Tensor, whole: torch.Tensor) -> None:
         """Set a parameter, or a tensor laid out like it, from its whole value."""
@@ -65,17 +72,21 @@ class ShardedLayout(Layout):
     """Each rank holds a piece of each parameter. Parameters with no entry in `pieces` are whole on every rank."""
 
     sharded = True
-    plain_rows = False  # whether rank i of n holds exactly the i-th of n runs of rows
+
+    @property
+    def plain_rows(self) -> bool:
+        """Whether rank i of n holds exactly the i-th of n runs of rows."""
+        return False
 
     def __init__(self, args: Any, device: Device) -> None:
         super().__init__(args, device)
         self.pieces: dict[str, Piece] = {}
         self.trainable: dict[str, torch.Tensor] = {}
-        self.state_keys: list[str] = []
 
     def distribute(self, model: nn.Module, placeholders: bool) -> nn.Module:
         dtypes, sources = agree_on_model(model), unique_tensors(model)
         self.state_keys = list(model.state_dict())
+        warn_of_private_copies(model)
         if self.args.mixed_precision != "no":  # fp32 master weights, made piece by piece as the values arrive
             dtypes |= {name: torch.float32 for name in dtypes if sources[name].requires_grad}
         root = self.shard(model, dtypes)
@@ -101,15 +112,17 @@ class ShardedLayout(Layout):
 
     def finish_gradients(self) -> None:
         """Average the gradients that the sharding engine does not see. Called once per optimizer step."""
-        for name, parameter in self.trainable.items():
-            if name not in self.pieces and parameter.grad is not None:
-                dist.all_reduce(parameter.grad.div_(ranks.world_size()))
+        whole = [parameter for name, parameter in self.trainable.items() if name not in self.pieces]
+        for parameter in whole:
+            unused = parameter.grad is None  # perhaps on this rank only
+            parameter.grad = torch.zeros_like(parameter) if unused else parameter.grad.div_(ranks.world_size())
+        sum_over_ranks([parameter.grad for parameter in whole], self.device.torch_device)
 
     def clip_gradients(self, max_norm: float) -> torch.Tensor:
         """Clip by the whole model's norm and return it, with one sum over ranks and no read by the host."""
         gradients = {name: local(p.grad) for name, p in self.trainable.items() if p.grad is not None}
         counted = [
-            self.pieces[name].distinct(gradient) if name in self.pieces else gradient
+            gradient
             for name, gradient in gradients.items()
             if gradient.numel() and (self.pieces[name].owner if name in self.pieces else ranks.rank() == 0)
         ]
@@ -123,3 +136,13 @@ class ShardedLayout(Layout):
             for gradient in gradients.values():
                 gradient.mul_(factor.to(gradient.device))
         return norm
+
+
+def sum_over_ranks(tensors: list[torch.Tensor], device: torch.device, group: Any = None) -> None:
+    """In place, in one collective."""
+    if not any(tensor.numel() for tensor in tensors):
+        return
+    flat = torch.cat([tensor.flatten().float() for tensor in tensors]).to(device)
+    dist.all_reduce(flat, group=group)
+    for tensor, total in zip(tensors, flat.split([tensor.numel() for tensor in tensors]), strict=True):
+        tensor.copy_(total.view(tensor.shape))

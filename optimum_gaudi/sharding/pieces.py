@@ -33,10 +33,6 @@ class Piece:
     def paste(self, whole: torch.Tensor, values: torch.Tensor) -> None:
         whole[self.span] = values
 
-    def distinct(self, values: torch.Tensor) -> torch.Tensor:
-        """The values that count towards the whole tensor's norm."""
-        return values
-
     def gather(self, values: torch.Tensor, device: torch.device) -> torch.Tensor:
         """The whole tensor, on every rank. A sum, since pieces may be uneven and every backend has it."""
         whole = torch.zeros(self.shape, dtype=values.dtype, device=device)

@@ -3,33 +3,45 @@
 import copy
 import inspect
 import os
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from safetensors import SafetensorError
 from torch import nn
 from transformers import AutoConfig, GenerationConfig, PreTrainedConfig, PreTrainedModel
+from transformers.integrations.deepspeed import set_hf_deepspeed_config, unset_hf_deepspeed_config
 from transformers.utils import is_torch_hpu_available
 
 from .. import ranks
 from ..structure import replace_tensors, unique_tensors
-from .host_memory import untouched_zeros
+from .host_memory import loading_into_files, untouched_zeros
 
 _HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "proxies", "revision", "subfolder", "token")
 _LOADER_OPTIONS = ("key_mapping", "low_cpu_mem_usage", "variant", "use_kernels", "kernel_config", "generation_config")
 _PLACING_OPTIONS = ("device_map", "quantization_config", "gguf_file", "distributed_config", "output_loading_info")
 
-# What the newest training arguments asked for. Empty while a script loads its model before it builds them.
-_plan: dict[str, bool] = {}
+
+@dataclass(frozen=True)
+class LoadingPlan:
+    rank_zero_only: bool
+    on_cpu: bool
+    zero3_config: Any = None
 
 
-def announce(*, rank_zero_loading: bool, on_cpu: bool) -> None:
-    _plan.update(rank_zero_loading=rank_zero_loading, on_cpu=on_cpu)
+# What the newest training arguments asked for. None while a script loads its model before it builds them.
+_plan: LoadingPlan | None = None
+
+
+def announce(plan: LoadingPlan | None) -> None:
+    global _plan
+    _plan = plan
 
 
 def from_pretrained(model_class: Any, name_or_path: str | os.PathLike[str], **kwargs: Any) -> Any:
-    """`model_class.from_pretrained`, except that under FSDP only rank 0 opens the weight files.
+    """`model_class.from_pretrained`, except that under FSDP or ZeRO-3 only rank 0 opens the weight files.
 
     The other ranks get the same structure with placeholders that take no memory; the trainer fills them. That also
     happens in any job of several ranks when the arguments are not built yet. The default dtype is bf16 on an
@@ -38,22 +50,38 @@ def from_pretrained(model_class: Any, name_or_path: str | os.PathLike[str], **kw
     dtype = kwargs.pop("dtype", None) or kwargs.get("torch_dtype")
     kwargs.pop("torch_dtype", None)
     kwargs["dtype"] = dtype or (torch.float32 if _on_cpu() else torch.bfloat16)
-    shared = ranks.launched_ranks() > 1 and _plan.get("rank_zero_loading", True)
+    ranks.adopt_mpi_variables()
+    shared = ranks.launched_ranks() > 1 and (_plan is None or _plan.rank_zero_only)
     if not shared or any(kwargs.get(option) for option in _PLACING_OPTIONS):
         return model_class.from_pretrained(name_or_path, **kwargs)
     try:
-        if ranks.rank() == 0:
-            return model_class.from_pretrained(name_or_path, **kwargs)
-        return _skeleton(model_class, name_or_path, kwargs)
+        with _whole_parameters():
+            if ranks.rank() > 0:
+                return _skeleton(model_class, name_or_path, kwargs)
+            with loading_into_files():
+                model = model_class.from_pretrained(name_or_path, **kwargs)
     except (OSError, SafetensorError) as error:
         ranks.share_failure(error)
         raise
+    model._loaded_for_sharding = True
+    return model
+
+
+@contextmanager
+def _whole_parameters() -> Iterator[None]:
+    """Keep transformers from partitioning for ZeRO-3 as it loads, which needs the files on every rank."""
+    config = _plan.zero3_config if _plan else None
+    if config is not None:
+        unset_hf_deepspeed_config()
+    try:
+        yield
+    finally:
+        if config is not None:
+            set_hf_deepspeed_config(config)
 
 
 def _on_cpu() -> bool:
-    if "on_cpu" in _plan:
-        return _plan["on_cpu"]
-    return not (is_torch_hpu_available() or torch.accelerator.is_available())
+    return _plan.on_cpu if _plan else not (is_torch_hpu_available() or torch.accelerator.is_available())
 
 
 def _skeleton(model_class: Any, name_or_path: Any, kwargs: dict[str, Any]) -> PreTrainedModel:

@@ -9,7 +9,9 @@ from torch import nn
 from transformers.utils.logging import tqdm
 
 from .. import ranks
+from ..messages import say
 from ..structure import first_names, named_tensors, pretrained_model, whole_shape
+from .host_memory import is_private
 
 
 def dtype_name(dtype: torch.dtype) -> str:
@@ -42,6 +44,20 @@ def agree_on_model(model: nn.Module) -> dict[str, torch.dtype]:
         # Ranks that generate by different rules would leave each other waiting.
         vars(generation).update(vars(type(generation).from_dict(json.loads(true_settings))))
     return {name: getattr(torch, dtype) for name, dtype in dtypes.items()}
+
+
+def warn_of_private_copies(model: nn.Module) -> None:
+    inner = pretrained_model(model)
+    if not hasattr(inner, "_weight_conversions") or hasattr(inner, "_loaded_for_sharding"):
+        return
+    weights = list(model.parameters())
+    private, total = sum(w.nbytes for w in weights if is_private(w)), sum(w.nbytes for w in weights)
+    if 2 * private > total and not any(hasattr(weight, "ds_id") for weight in weights):
+        say(
+            f"Every rank holds its own {private / 2**20:,.0f} MiB copy of the weights, because from_pretrained "
+            "converted their dtype or fused them. Load with optimum_gaudi.from_pretrained(model_class, name, "
+            "dtype=...), and only rank 0 reads them, one at a time."
+        )
 
 
 def send_from_rank_zero(sources: dict[str, torch.Tensor], device: torch.device) -> Iterator[tuple[str, torch.Tensor]]:

@@ -128,6 +128,7 @@ def test_one_compilation_per_block_type_and_shape(job, kind, lora):
     assert_same_run(result_of(trainer, 1), oracle(run))
 
 
+@pytest.mark.slow
 def test_fp8_blocks_share_their_graphs_too(job):
     import hpusim
 
@@ -192,7 +193,7 @@ def test_only_true_rms_norms_are_fused():
     from transformers.models.t5.modeling_t5 import T5LayerNorm
 
     right = [LlamaRMSNorm(8), T5LayerNorm(8), nn.RMSNorm(8, eps=1e-5)]
-    wrong = [GemmaRMSNorm(8), BambaRMSNormGated(8), nn.LayerNorm(8, bias=False), nn.PReLU(8), nn.RMSNorm(8)]
+    wrong = [GemmaRMSNorm(8), BambaRMSNormGated(8, 8), nn.LayerNorm(8, bias=False), nn.PReLU(8), nn.RMSNorm(8)]
     assert [fuse_rms_norms(module, object()) for module in right + wrong] == [1] * 3 + [0] * 5
 
 

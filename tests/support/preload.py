@@ -1,7 +1,14 @@
 """What every test rank would otherwise import for itself."""
 
-import peft  # noqa: F401
-import torch._dynamo  # noqa: F401
-import transformers.models.llama.modeling_llama  # noqa: F401
+import gc
+from importlib import import_module
+from importlib.util import find_spec
 
-import tests.support.runs  # noqa: F401
+from .models import KINDS
+
+for module in ("tests.support.runs", "peft", "torch._dynamo", "deepspeed", "datasets"):
+    if find_spec(module):
+        import_module(module)
+for model_type in {entry[1] for entry in KINDS.values()} - {None}:
+    import_module(f"transformers.models.{model_type}.modeling_{model_type}")
+gc.freeze()  # each trainer collects garbage, which would copy all these objects into the forked rank

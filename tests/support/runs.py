@@ -31,7 +31,7 @@ DEFAULTS = {
 def forget_earlier_runs():
     AcceleratorState._reset_state(reset_partial_state=True)
     GradientState._reset_state()
-    pretrained._plan.clear()
+    pretrained.announce(None)
 
 
 @dataclass
@@ -51,7 +51,7 @@ class Job:
         else:
             kind = hf.TrainingArguments if stock else GaudiTrainingArguments
         replicas = int(os.environ.get("WORLD_SIZE", 1)) // self.args.get("tensor_parallel_size", 1)
-        batch = GLOBAL_BATCH // replicas
+        batch = GLOBAL_BATCH // max(replicas, 1)
         settings = DEFAULTS | {"per_device_train_batch_size": batch, "per_device_eval_batch_size": batch}
         settings |= {"use_cpu": True} if stock else {}
         settings |= self.args

@@ -62,7 +62,8 @@ class HostCall {
                 tensor.device(), "! (argument '", parameter.name(), "' of ", name_, ")");
     has_mask_ |= is_index && tensor.is_hpu() && tensor.scalar_type() == c10::kBool;
     if (is_collective_ && is_first) collective_outputs_.push_back(tensor);
-    return aliases_.to_host(tensor, written);
+    auto host = aliases_.to_host(tensor, written);
+    return name_ == "c10d::_allgather_base_" ? host.view(-1) : host;  // gloo alone cares about the shapes
   }
 
   void move_to_card(c10::IValue& result) {
