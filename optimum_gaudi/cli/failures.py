@@ -2,7 +2,7 @@
 
 import json
 import signal
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -15,6 +15,7 @@ class Failure:
     time: float
     exit_code: int  # Negative for a signal, as in subprocess.
     message: str = ""
+    ended: bool = False  # Known from a keeper only: torchrun itself acts on a rank's end.
 
     @property
     def shell_exit_code(self) -> int:
@@ -42,5 +43,9 @@ def first_failure(run_dir: Path, last_seen_alive: Mapping[int, float]) -> Failur
         for key, exit_code in json.loads(exit_codes_file.read_text()).items():
             rank = int(key)
             failures.setdefault(rank, Failure(rank, last_seen_alive.get(rank, float("inf")), exit_code))
+    return earliest(failures.values())
+
+
+def earliest(failures: Iterable[Failure]) -> Failure | None:
     # SIGTERM is how the survivors are stopped, so it is the cause only when there is no other.
-    return min(failures.values(), key=lambda each: (each.exit_code == -signal.SIGTERM, each.time), default=None)
+    return min(failures, key=lambda each: (each.exit_code == -signal.SIGTERM, each.time), default=None)

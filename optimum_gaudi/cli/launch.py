@@ -1,6 +1,5 @@
 """Builds the command and environment that start the ranks. Nothing here starts a process."""
 
-import argparse
 import json
 import os
 import signal
@@ -11,6 +10,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from . import rank, torchrun_agent
+from .script_flags import switch
+from .tracking import KeptRanks, LocalRanks
 
 LOOPBACK = "127.0.0.1"
 
@@ -21,14 +22,16 @@ class Launch:
 
     command: list[str]
     env: dict[str, str]
-    run_dir: Path
+    ranks: LocalRanks | KeptRanks
     pass_fds: tuple[int, ...] = ()
     # Tells the program to stop policing the ranks, but to keep serving them.
     stand_down_signal: signal.Signals | None = None
+    # Serves the rendezvous, and gets `pass_fds`, if the program does not.
+    store_command: list[str] | None = None
 
 
 def rank_command(script_argv: Sequence[str]) -> list[str]:
-    """The command that each rank runs, whichever program starts it."""
+    """The command that each rank runs under torchrun."""
     # torchrun rejects script flags that abbreviate its own, and rewrites "$$" and "$local_rank".
     # One JSON word without a dollar sign passes through it untouched.
     packed = json.dumps(list(script_argv)).replace("$", "\\u0024")
@@ -37,10 +40,7 @@ def rank_command(script_argv: Sequence[str]) -> list[str]:
 
 def lazy_mode(script_argv: Sequence[str]) -> str:
     """PT_HPU_LAZY_MODE for the ranks: the user's value, else what the script's flags ask for, else eager."""
-    flags = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
-    flags.add_argument("--use_lazy_mode", "--use-lazy-mode", nargs="?", const="true", default="false")
-    asked = flags.parse_known_args(script_argv[1:])[0].use_lazy_mode.lower() in ("true", "t", "yes", "y", "1")
-    return os.environ.get("PT_HPU_LAZY_MODE") or str(int(asked))
+    return os.environ.get("PT_HPU_LAZY_MODE") or ("1" if switch(script_argv, "use_lazy_mode") else "0")
 
 
 def single_node_env(script_argv: Sequence[str], world_size: int, run_dir: Path) -> dict[str, str]:
@@ -74,7 +74,7 @@ def torchrun_launch(script_argv: Sequence[str], world_size: int, listener: socke
     return Launch(
         command=command,
         env=single_node_env(script_argv, world_size, run_dir),
-        run_dir=run_dir,
+        ranks=LocalRanks(run_dir),
         pass_fds=(listener.fileno(),),
         stand_down_signal=torchrun_agent.STAND_DOWN_SIGNAL,
     )

@@ -2,13 +2,24 @@
 
 import argparse
 import errno
+import os
+import shlex
+import shutil
 import socket
 import tempfile
 from collections.abc import Sequence
+from contextlib import ExitStack
 from pathlib import Path
 
-from .launch import LOOPBACK, torchrun_launch
-from .supervise import supervise
+from .cards import require_cards
+from .hostfile import read_hostfile
+from .launch import LOOPBACK, Launch, torchrun_launch
+from .script_flags import quoted_twice, runs_on_cpu
+from .starters import is_local, kept_launch
+from .supervise import say, supervise
+from .tracking import KeptRanks
+
+_PORT_ON_OTHER_HOSTS = 29500
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -16,7 +27,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = _parser()
     args = parser.parse_args(argv)
     script_argv = args.script_argv[1:] if args.script_argv[:1] == ["--"] else args.script_argv
-    if args.world_size < 1:
+    if args.world_size is not None and args.world_size < 1:
         parser.error(f"--world_size {args.world_size} is below 1. Give the number of ranks, one per card.")
     if args.master_port is not None and not 1 <= args.master_port <= 65535:
         parser.error(f"--master_port {args.master_port} is not a port. Give 1 to 65535, or leave it out.")
@@ -27,26 +38,83 @@ def main(argv: Sequence[str] | None = None) -> int:
     if not Path(script_argv[0]).is_file():
         parser.error(f"the script {script_argv[0]!r} is not a file. Give a Python file's path from {Path.cwd()}.")
 
+    if values := quoted_twice(script_argv):
+        say(
+            f"the script gets {', '.join(values)} with the quotes, since no second shell removes them. "
+            "If they are not part of the value, quote it once."
+        )
+
+    with ExitStack() as held:
+        try:
+            hosts = _hosts(args)
+            if not runs_on_cpu(script_argv):
+                require_cards(hosts)
+            launch = _plan(args, script_argv, hosts, held)
+        except ValueError as error:
+            parser.error(str(error))
+        if args.dry_run:
+            print(_describe(launch, hosts))
+            return 0
+        return supervise(launch, args.shutdown_timeout)
+
+
+def _hosts(args: argparse.Namespace) -> dict[str, int]:
+    if args.hostfile is None:
+        return {LOOPBACK: args.world_size or 1}
+    if not (args.use_mpi or args.use_deepspeed):
+        raise ValueError("--hostfile needs a program that reaches other hosts. Add --use_mpi or --use_deepspeed.")
+    hosts = read_hostfile(args.hostfile)
+    if args.world_size not in (None, sum(hosts.values())):
+        say(f"--world_size {args.world_size} has no effect: the hostfile gives {sum(hosts.values())} ranks.")
+    if args.use_deepspeed and not (args.dry_run or is_local(hosts) or shutil.which("pdsh")):
+        raise ValueError("deepspeed reaches other hosts with pdsh, which is not on PATH. Install it, or use --use_mpi.")
+    return hosts
+
+
+def _plan(args: argparse.Namespace, script_argv: list[str], hosts: dict[str, int], held: ExitStack) -> Launch:
+    run_dir = Path(held.enter_context(tempfile.TemporaryDirectory(prefix="gaudi-spawn-")))
+    local = is_local(hosts)
+    # Held from here on, so that no other job can take the port while torch is imported.
+    listener = held.enter_context(_listen(args.master_port or 0)) if local else None
+    if listener and not (args.use_mpi or args.use_deepspeed):
+        return torchrun_launch(script_argv, sum(hosts.values()), listener, run_dir)
+    ranks = KeptRanks(held.enter_context(socket.create_server((LOOPBACK if local or args.dry_run else "", 0))))
+    rendezvous = listener or args.master_port or _PORT_ON_OTHER_HOSTS
+    return kept_launch("mpirun" if args.use_mpi else "deepspeed", script_argv, hosts, rendezvous, ranks, run_dir)
+
+
+def _listen(port: int) -> socket.socket:
     try:
-        # Held from here on, so that no other job can take the port while torch is imported.
-        listener = socket.create_server((LOOPBACK, args.master_port or 0))
+        return socket.create_server((LOOPBACK, port))
     except OSError as error:
         reason = "is already in use" if error.errno == errno.EADDRINUSE else f"cannot be opened ({error.strerror})"
-        parser.error(f"--master_port {args.master_port or 0} {reason}. Name another, or leave it out for a free one.")
+        raise ValueError(f"--master_port {port} {reason}. Name another, or leave it out for a free one.") from error
 
-    with listener, tempfile.TemporaryDirectory(prefix="gaudi-spawn-") as run_dir:
-        launch = torchrun_launch(script_argv, args.world_size, listener, Path(run_dir))
-        return supervise(launch, args.shutdown_timeout)
+
+def _describe(launch: Launch, hosts: dict[str, int]) -> str:
+    added = [f"{name}={shlex.quote(value)}" for name, value in launch.env.items() if os.environ.get(name) != value]
+    places = ", ".join(f"{slots} on {host}" for host, slots in hosts.items())
+    return f"# Ranks: {places}\n" + " ".join([*added, shlex.join(launch.command)])
 
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         usage="%(prog)s [options] script [script arguments ...]",
-        description="Run a training script on several ranks of this machine, one per card.",
+        description="Run a training script on several ranks, one per card.",
         allow_abbrev=False,
     )
-    parser.add_argument("--world_size", type=int, default=1, metavar="N", help="number of ranks (default: 1)")
-    parser.add_argument("--master_port", type=int, metavar="PORT", help="rendezvous port (default: a free one)")
+    parser.add_argument("--world_size", type=int, metavar="N", help="number of ranks (default: 1)")
+    starter = parser.add_mutually_exclusive_group()
+    starter.add_argument("--use_mpi", action="store_true", help="start the ranks with Open MPI, not torchrun")
+    starter.add_argument("--use_deepspeed", action="store_true", help="start the ranks with deepspeed, not torchrun")
+    parser.add_argument("--hostfile", metavar="FILE", help="hosts to run on, one `host slots=N` per line")
+    parser.add_argument("--dry_run", action="store_true", help="print the command, and start nothing")
+    parser.add_argument(
+        "--master_port",
+        type=int,
+        metavar="PORT",
+        help=f"rendezvous port (default: a free one, or {_PORT_ON_OTHER_HOSTS} with other hosts)",
+    )
     parser.add_argument(
         "--shutdown_timeout",
         type=int,

@@ -1,6 +1,7 @@
 """The process that runs `torch.distributed.run`. Started by path, so it imports nothing from the package.
 
 Usage: torchrun_agent.py LISTENER_FD RUN_DIR [torchrun arguments ...]
+With no torchrun arguments it only serves the store, for ranks that another program starts.
 """
 
 import ctypes
@@ -48,6 +49,8 @@ def main(listener_fd: int, run_dir: Path, torchrun_argv: list[str]) -> int:
     address, port = listener.getsockname()
     _store = TCPStore(address, port, is_master=True, multi_tenant=True, master_listen_fd=listener.detach())
 
+    while not torchrun_argv:
+        signal.pause()
     try:
         torchrun.run(torchrun.parse_args(torchrun_argv))
     except ChildFailedError as error:

@@ -14,6 +14,8 @@ import pytest
 from optimum_gaudi.cli.launch import single_node_env
 from optimum_gaudi.cli.spawn import main
 
+from .starters import needs_deepspeed, needs_mpi
+
 pytestmark = pytest.mark.host
 CHECKOUT = Path(__file__).parents[2]
 LAUNCHER = CHECKOUT / "examples" / "gaudi_spawn.py"
@@ -34,14 +36,15 @@ def wait_for(name):
 class Job:
     """A script on two ranks, run through the launcher as a user would."""
 
-    def __init__(self, folder):
+    def __init__(self, folder, starter):
+        self.starter = starter
         self.folder = folder
         self.process = None
 
     def start(self, body, options=(), arguments=()):
         (self.folder / "my script.py").write_text(PRELUDE + textwrap.dedent(body))
         self.process = subprocess.Popen(
-            [sys.executable, LAUNCHER, "--world_size", "2", *options, "my script.py", *arguments],
+            [sys.executable, LAUNCHER, "--world_size", "2", *self.starter, *options, "my script.py", *arguments],
             cwd=self.folder,
             env={**os.environ, "OMP_NUM_THREADS": "1"},
             stdout=subprocess.PIPE,
@@ -65,9 +68,15 @@ class Job:
         return [pid for pid in pids if psutil.pid_exists(pid) and psutil.Process(pid).status() != psutil.STATUS_ZOMBIE]
 
 
-@pytest.fixture
-def job(tmp_path):
-    job = Job(tmp_path)
+@pytest.fixture(
+    params=[
+        pytest.param([], id="torchrun"),
+        pytest.param(["--use_mpi"], id="mpirun", marks=needs_mpi),
+        pytest.param(["--use_deepspeed"], id="deepspeed", marks=[needs_deepspeed, pytest.mark.slow]),
+    ]
+)
+def job(tmp_path, request):
+    job = Job(tmp_path, request.param)
     yield job
     if job.process and job.process.poll() is None:
         for child in psutil.Process(job.process.pid).children(recursive=True):
@@ -91,6 +100,9 @@ def test_script_runs_as_under_python_with_its_arguments_unchanged(job):
         "--master_port",
         "x",
         "-h",
+        ":",
+        "%n+41~",
+        "; echo x",
     ]
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = str(probe.getsockname()[1])
@@ -124,6 +136,7 @@ def test_ranks_meet_on_loopback_and_the_first_error_outranks_the_broken_collecti
     """)
     job.wait_for("ready0", "ready1")
     family = psutil.Process(job.process.pid).children(recursive=True)
+    family = [process for process in family if process.name() != "mpirun"]  # It has no setting for where it listens.
     addresses = {each.laddr.ip for process in family for each in process.net_connections("inet")}
     (job.folder / "go").touch()
     code, output = job.finish()
@@ -227,6 +240,9 @@ def test_ctrl_c_reaches_every_rank_and_stubborn_ones_are_killed(job, ended_by):
         (["--world_size", "two", __file__], "invalid int value: 'two'"),
         (["--master_port", "70000", __file__], "70000 is not a port"),
         (["--shutdown_timeout", "-1", __file__], "-1 is negative"),
+        (["--use_mpi", "--use_deepspeed", __file__], "not allowed with argument --use_mpi"),
+        (["--hostfile", "hosts", __file__], "Add --use_mpi or --use_deepspeed"),
+        (["--hostfile", "absent", "--use_mpi", __file__], "'absent' cannot be read"),
         (["--unknown", __file__], "unrecognized arguments: --unknown"),
     ],
 )
