@@ -13,6 +13,7 @@ from transformers import Seq2SeqTrainer, Trainer
 
 from . import ranks
 from .checkpoints.hooks import CheckpointHooks
+from .checkpoints.preemption import Preemption
 from .compilation import compiler_settings
 from .device_events import DeviceEvents
 from .devices import device_for
@@ -35,12 +36,11 @@ class GaudiTrainerMixin(CheckpointHooks):
     def __init__(self, *positional: Any, **keywords: Any) -> None:
         self._prepared: Prepared | None = None
         self._throughput: Throughput | None = None
-        self._hidden_fsdp: Any = None
-        try:
+        with ExitStack() as self._while_constructing:
             super().__init__(*positional, **keywords)
-        finally:
-            if self._hidden_fsdp is not None:
-                self.args.fsdp = self._hidden_fsdp
+        self._preemption = Preemption()
+        if self.args.enable_jit_checkpoint:
+            self.add_callback(self._preemption)
         self._events = DeviceEvents(self._device)
         self.add_callback(self._events)
         if isinstance(self._layout, ShardedLayout) and (self.optimizer is not None or self.lr_scheduler is not None):
@@ -58,8 +58,9 @@ class GaudiTrainerMixin(CheckpointHooks):
         with environment("ACCELERATE_USE_FSDP", "false"):
             super().create_accelerator_and_postprocess()
         self._layout.attach(self.accelerator)
-        # Stock's constructor would set up its own FSDP; ours puts the value back.
-        self._hidden_fsdp, self.args.fsdp = self.args.fsdp, False
+        if not hasattr(self, "callback_handler"):  # the rest of stock's constructor would set up its own versions
+            for option in ("fsdp", "enable_jit_checkpoint"):
+                self._while_constructing.enter_context(override(self.args, option, False))
 
     def _build_accelerator_args(self, **kwargs: Any) -> dict[str, Any]:
         # Sharding and compiling are done in `prepare`.
@@ -217,6 +218,7 @@ class GaudiTrainerMixin(CheckpointHooks):
         pause = self._throughput.pause() if busy and self._throughput else nullcontext()
         with pause, override(self.args, "logging_nan_inf_filter", self._filters_nan):
             super()._maybe_log_save_evaluate(*positional, **keywords)
+        self._exit_if_preempted()
 
     def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
         if self._throughput is not None and "train_runtime" in logs:

@@ -189,7 +189,9 @@ def _choose_device(args: Any) -> None:
         )
     if hpu:
         args.use_cpu = args.use_habana is False
-    elif not torch.accelerator.is_available() and (ranks.launched_ranks() > 1 or args.bf16 or args.bf16_full_eval):
+    elif not torch.accelerator.is_available() and (
+        "LOCAL_RANK" in os.environ or ranks.launched_ranks() > 1 or args.bf16 or args.bf16_full_eval
+    ):
         args.use_cpu = True  # without it, stock lets each CPU rank train alone, and refuses bf16
 
 

@@ -3,7 +3,7 @@
 Each rank writes a run of rows of every tensor through `torch.distributed.checkpoint`, as safetensors.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -163,29 +163,40 @@ def reads_optimizer(model: nn.Module, optimizer: Any, layout: Layout, folder: Pa
     )
 
 
-def load_optimizer(model: nn.Module, optimizer: Any, layout: Layout, folder: Path) -> None:
+def load_optimizer(
+    model: nn.Module, optimizer: Any, layout: Layout, folder: Path, decayed: list[str]
+) -> Callable[[Any], Any]:
+    """Returns a function that fits a saved list with one value per group, as schedulers keep, to this run's groups."""
     layout.settle(model)
     named = list(_named_groups(model, optimizer))
     parameters = {name: parameter for group in named for name, parameter in group.items()}
     if (folder / SETTINGS).exists():
         state, groups = _read_shards(parameters, layout, folder)
     else:
-        state, groups = _read_stock(named, layout, folder)
-    saved_group = {name: group for group in groups for name in group["params"]}
+        state, groups = _read_stock(named, _stock_order(model, parameters, decayed), layout, folder)
+    saved_group = {name: position for position, group in enumerate(groups) for name in group["params"]}
     if missing := [name for name in parameters if name not in saved_group]:
         raise ValueError(
             f"'{missing[0]}' is trained now, but the optimizer in {folder} has no entry for it. Train the same "
             "parameters, or start a new run from the checkpoint's weights."
         )
     index = {name: position for position, name in enumerate(parameters)}
-    new_groups = []
+    new_groups, origins = [], []
     for position, (group, names) in enumerate(zip(optimizer.param_groups, named, strict=True)):
-        saved = saved_group[next(iter(names))] if names else groups[min(position, len(groups) - 1)]
+        origins.append(saved_group[next(iter(names))] if names else min(position, len(groups) - 1))
+        saved = groups[origins[-1]]
         # How the update is computed is this run's choice: the checkpoint may come from another device.
         kept = {key: group[key] for key in ("fused", "foreach", "capturable") if key in group}
         new_groups.append({**group, **saved, **kept, "params": [index[name] for name in names]})
     entries = {index[name]: state[name] for name in parameters if name in state}
     optimizer.load_state_dict({"state": entries, "param_groups": new_groups})
+    return lambda saved: [saved[i] for i in origins] if isinstance(saved, list) and len(saved) == len(groups) else saved
+
+
+def _stock_order(model: nn.Module, parameters: dict[str, torch.Tensor], decayed: list[str]) -> list[str]:
+    """The parameters as stock's two groups hold them. A 2D mesh splits these groups further."""
+    decaying = set(decayed)
+    return sorted((name for name in unique_tensors(model) if name in parameters), key=lambda name: name not in decaying)
 
 
 def _read_shards(parameters: dict[str, torch.Tensor], layout: Layout, folder: Path) -> tuple[State, Groups]:
@@ -231,7 +242,9 @@ def _read_rows(wanted: dict[str, _Rows], folder: Path) -> None:
     reader.read_data(dcp.LoadPlan(items), _LoadPlanner(wanted)).wait()
 
 
-def _read_stock(named: list[dict[str, torch.Tensor]], layout: Layout, folder: Path) -> tuple[State, Groups]:
+def _read_stock(
+    named: list[dict[str, torch.Tensor]], stock_order: list[str], layout: Layout, folder: Path
+) -> tuple[State, Groups]:
     """Stock Trainer's file: keyed by position, or by name if it came from FSDP."""
     path = next(path for path in (folder / "optimizer.pt", folder / "optimizer.bin") if path.exists())
     saved = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
@@ -243,7 +256,8 @@ def _read_stock(named: list[dict[str, torch.Tensor]], layout: Layout, folder: Pa
             f"{path} has {len(keys)} parameters, and this run trains {len(parameters)}. Train the same parameters, "
             "or start a new run from the checkpoint's weights."
         )
-    names = dict(zip(keys, keys if by_name else parameters, strict=True))
+    in_order = list(parameters) if len(named) == len(saved["param_groups"]) else stock_order
+    names = dict(zip(keys, keys if by_name else in_order, strict=True))
     state: State = {}
     for position, entries in saved["state"].items():
         name = names[position]

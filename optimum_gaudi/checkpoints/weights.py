@@ -5,18 +5,20 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 from torch import nn
 from transformers import PreTrainedModel
 
 from .. import ranks
+from ..sharding.host_memory import loading_into_files
 from ..sharding.layout import Layout
-from ..structure import first_names, has_adapters, named_tensors
+from ..structure import first_names, has_adapters, named_tensors, unique_tensors
 
 Tensors = dict[str, torch.Tensor]
+EXTRA_WEIGHTS = "extra_weights.safetensors"
 
 
-def _outline(model: nn.Module, layout: Layout) -> Tensors:
+def outline_of(model: nn.Module, layout: Layout) -> Tensors:
     """The model's state dict with no values, one stand-in per tensor so that ties show."""
     tensors = named_tensors(model)
     first = first_names(tensors)
@@ -28,7 +30,7 @@ def _outline(model: nn.Module, layout: Layout) -> Tensors:
     return {key: stand_ins[first[key]] for key in keys if key in first}
 
 
-def _adapter_keys(model: nn.Module, outline: Tensors) -> dict[str, dict[str, str]]:
+def adapter_keys(model: nn.Module, outline: Tensors, **options: Any) -> dict[str, dict[str, str]]:
     """For each adapter, the key in PEFT's file of each tensor that it stores unchanged."""
     from peft import get_peft_model_state_dict
 
@@ -37,30 +39,34 @@ def _adapter_keys(model: nn.Module, outline: Tensors) -> dict[str, dict[str, str
     return {
         adapter: {
             prefix + key: names[id(value)]
-            for key, value in get_peft_model_state_dict(model, dict(outline), adapter).items()
+            for key, value in get_peft_model_state_dict(model, dict(outline), adapter, **options).items()
             if id(value) in names
         }
         for adapter in model.peft_config
     }
 
 
-def gather_state_dict(model: nn.Module, layout: Layout, keep: bool) -> Tensors:
-    """The whole state dict on the host, for the ranks that `keep` it. Under adapters the base has no values."""
-    layout.settle(model)
-    outline, tensors = _outline(model, layout), named_tensors(model)
-    first = first_names(tensors)
-    wanted = list(outline)
-    if has_adapters(model):
-        trainable = [name for name in outline if tensors[name].requires_grad]
-        with ranks.together():
-            stored = _adapter_keys(model, outline).values() if ranks.rank() == 0 else ()
-        wanted = ranks.from_rank_zero([*trainable, *(name for keys in stored for name in keys.values())])
-    values = {}
-    for name in dict.fromkeys(first[key] for key in wanted):
-        whole = layout.read(name, tensors[name])
-        if keep:
-            values[name] = whole.cpu()
-    return {key: values.get(first[key], stand_in) for key, stand_in in outline.items()}
+def save_extra_weights(model: nn.Module, layout: Layout, folder: Path, leader: bool) -> None:
+    """Trained weights that PEFT's file leaves out or changes, such as a prompt encoder's. Resuming needs them."""
+    if not has_adapters(model):
+        return
+    tensors = unique_tensors(model)
+    with ranks.together():
+        keys = adapter_keys(model, outline_of(model, layout), save_embedding_layers=False) if leader else {}
+    stored = {name for adapter in keys.values() for name in adapter.values()}
+    names = ranks.from_rank_zero([name for name, t in tensors.items() if t.requires_grad and name not in stored])
+    extra = {name: layout.read(name, tensors[name]).cpu().contiguous() for name in names}
+    if extra and leader:
+        save_file(extra, folder / EXTRA_WEIGHTS)
+
+
+def _read_extra_weights(folder: Path) -> Tensors:
+    return load_file(folder / EXTRA_WEIGHTS) if (folder / EXTRA_WEIGHTS).exists() else {}
+
+
+def load_extra_weights(model: nn.Module, layout: Layout, folder: Path) -> None:
+    if ranks.from_rank_zero((folder / EXTRA_WEIGHTS).exists()):
+        layout.load(model, _read_extra_weights(folder))
 
 
 def weight_files(folder: Path) -> list[Path]:
@@ -81,10 +87,10 @@ def load_weights(model: nn.Module, layout: Layout, folder: Path) -> None:
 
 
 def _read(model: nn.Module, layout: Layout, folder: Path) -> Tensors:
-    outline, tensors = _outline(model, layout), named_tensors(model)
-    saved: Tensors = {}
+    outline, tensors = outline_of(model, layout), named_tensors(model)
+    saved = _read_extra_weights(folder)
     if has_adapters(model):
-        for adapter, keys in _adapter_keys(model, outline).items():
+        for adapter, keys in adapter_keys(model, outline, save_embedding_layers=True).items():
             path = folder / ("" if adapter == "default" else adapter) / "adapter_model.safetensors"
             path = path if path.exists() else folder / "adapter_model.safetensors"
             saved |= {keys[key]: value for key, value in load_file(path).items() if key in keys}
@@ -94,7 +100,11 @@ def _read(model: nn.Module, layout: Layout, folder: Path) -> Tensors:
         if isinstance(model, PreTrainedModel) and any(key not in outline for key in saved):
             # The file has the keys of the original checkpoint, which transformers renames or fuses on load.
             model_class: Any = next(cls for cls in type(model).__mro__ if not cls.__name__.startswith("FSDP"))
-            saved = model_class.from_pretrained(folder, dtype="auto").state_dict()
+            dtype = max(
+                (value.dtype for value in saved.values() if value.is_floating_point()), key=lambda d: d.itemsize
+            )
+            with loading_into_files():
+                saved = model_class.from_pretrained(folder, dtype=dtype).state_dict()
     first = first_names(tensors)
     sources = {first[key]: value for key, value in saved.items() if key in outline}
     for key, stand_in in outline.items():

@@ -1,6 +1,7 @@
 """Intel Gaudi. docs/testing-on-a-card.md lists each vendor call and where its signature comes from."""
 
 import inspect
+import os
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cached_property, partial
@@ -16,7 +17,7 @@ from ..fp8.layers import Fp8Layers
 from ..fp8.recipe import Recipe
 from ..fp8.transformer_engine import TransformerEngine
 from ..messages import say
-from ..overrides import override
+from ..overrides import environment, override
 from ..structure import pretrained_model
 from .host import FUSED_ATTENTION, Device, Optimizer
 from .hpu_attention import Attention, install_attention
@@ -53,6 +54,8 @@ class Hpu(Device):
         for option in ("use_hpu_graphs_for_training", "use_hpu_graphs_for_inference", "torch_compile", "fsdp"):
             if getattr(args, option):
                 needs(option, lazy="graphs" in option)
+        if args.deepspeed_plugin is not None:  # ZeRO-3 loads straight onto the card, where Hub kernels raise
+            os.environ.setdefault("USE_HUB_KERNELS", "0")
         if args.pipelining_fwd_bwd and not self.lazy:
             say("pipelining_fwd_bwd has no effect in eager mode, where nothing waits to be launched.")
         if args.use_hpu_graphs_for_training and (args.fp8 or args.deepspeed):
@@ -86,7 +89,7 @@ class Hpu(Device):
         for module in model.modules():
             # Hub kernels are on after from_pretrained, and model.train() raises when they meet an HPU.
             if isinstance(module, PreTrainedModel) and module.use_kernels:
-                with override(module, "_kernels_device", torch.device("cpu")):
+                with override(module, "_kernels_device", torch.device("cpu")), environment("USE_HUB_KERNELS", "1"):
                     module.reset_kernels()
 
     def fp8_engine(self, recipe: Recipe) -> Engine:

@@ -70,7 +70,8 @@ class Fsdp1(FsdpLayout):
             device_id=device,
             use_orig_params=True,
         )
-        self.root.no_sync = nullcontext  # it would keep whole gradients on every rank while they accumulate
+        if not self.root.cpu_offload.offload_params:  # offloaded gradients accumulate wrongly outside `no_sync`
+            self.root.no_sync = nullcontext  # it would keep whole gradients on every rank
         if hasattr(model, "generate"):
             model.generate = partial(self._with_root_weights, model.generate)
         self._find_pieces(model, {name: tensors[name].shape for name in dtypes if name not in whole})

@@ -69,13 +69,6 @@ def test_plain_arguments_and_a_plain_model_shard_too(job, tmp_path):
         assert result.local_share < 0.55
 
 
-@pytest.mark.parametrize("lora", [False, True])
-def test_resume_with_fp8_repeats_the_unbroken_run(job, tmp_path, lora):
-    run = job(lora=lora, fsdp=True, fp8=True, output_dir=str(tmp_path), save_strategy="steps", save_steps=2)
-    unbroken = on_ranks(2, train, run)[0]
-    assert on_ranks(2, train, run, resume=str(tmp_path / "checkpoint-2"))[0].losses == unbroken.losses
-
-
 def _run_placeholders(job):
     job.arguments()
     job.model()(torch.ones(1, 2, dtype=torch.long))

@@ -2,8 +2,6 @@
 
 import os
 import shutil
-import threading
-import time
 from dataclasses import replace
 from pathlib import Path
 
@@ -17,6 +15,7 @@ from optimum_gaudi.messages import logger
 from optimum_gaudi.structure import unique_tensors
 
 from ..support.layouts import layout
+from ..support.memory import anonymous_peak, needs_linux
 from ..support.models import add_lora
 from ..support.ranks import on_ranks
 from ..support.runs import assert_same_files, assert_same_run, oracle, train
@@ -120,27 +119,15 @@ def test_a_plain_call_that_converts_gets_one_warning(job, stock, dtype, expected
     assert on_ranks(2, _warnings, run, stock=stock, dtype=dtype) == [expected, 0]
 
 
-def _anonymous_mib():
-    status = dict(line.split(":") for line in Path("/proc/self/status").read_text().splitlines())
-    return int(status["RssAnon"].split()[0]) / 1024
-
-
 def _peak_while_loading(job, **loading):
     args = job.arguments()
-    peak = [idle := _anonymous_mib()]
-
-    def watch():
-        while True:
-            peak[0] = max(peak[0], _anonymous_mib())
-            time.sleep(0.002)
-
-    threading.Thread(target=watch, daemon=True).start()
-    job.trainer(args=args, model=job.model(**loading))._prepare_model()
-    return peak[0] - idle
+    with anonymous_peak() as peak:
+        job.trainer(args=args, model=job.model(**loading))._prepare_model()
+    return peak.mib
 
 
 @pytest.mark.host
-@pytest.mark.skipif(not os.path.exists("/proc/self/status"), reason="reads Linux's memory accounting")
+@needs_linux
 @pytest.mark.parametrize(
     ("name", "loading"),
     [

@@ -38,7 +38,7 @@ def _run_rank(pipe, environment, function, args, kwargs):
     os._exit(0)
 
 
-def on_ranks(count, function, *args, per_node=None, deadline=180, **kwargs):
+def on_ranks(count, function, *args, per_node=None, deadline=180, grace=0, **kwargs):
     """The function's result on each rank. As under a launcher, the first rank to fail or die ends the others."""
     port, per_node = free_port(), per_node or count
     pipes, processes = [], []
@@ -67,6 +67,7 @@ def on_ranks(count, function, *args, per_node=None, deadline=180, **kwargs):
                 try:
                     finished, results[pipe] = pickle.loads(pipe.recv_bytes())
                 except (EOFError, ConnectionResetError):
+                    time.sleep(grace)  # the survivors carry on meanwhile
                     raise RanksFailed(f"rank {pipes.index(pipe)} died") from None
                 if not finished:
                     raise RanksFailed(f"rank {pipes.index(pipe)}:\n{results[pipe]}")

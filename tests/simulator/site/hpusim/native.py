@@ -36,6 +36,7 @@ def load():
         _library = ctypes.CDLL(path)
         ops = [name for name in torch._C._dispatch_get_all_op_names() if name.startswith("aten::")]
         _choose_attention_like_the_cpu(torch)
+        _count_integers(torch)
         _claim_cpu_kernels(torch._C, ops)
         _register_autocast(torch._C, ops)
     return _library
@@ -55,6 +56,16 @@ def _choose_attention_like_the_cpu(torch):
         return torch._fused_sdp_choice(*map(twin, arguments), **options)
 
     torch.library.impl("aten::_fused_sdp_choice", "hpu", choose)
+
+
+def _count_integers(torch):
+    """transformers gives `histc` integers on every device but the CPU, whose kernel takes none."""
+
+    def histc(values, bins=100, min=0, max=0):
+        counts = torch.empty(bins, device=values.device)
+        return torch.histc(values.float(), bins, min, max, out=counts).to(values.dtype)
+
+    torch.library.impl("aten::histc", "hpu", histc)
 
 
 def _claim_cpu_kernels(dispatcher, ops):
