@@ -8,7 +8,7 @@ export PATH := $(abspath $(BIN)):$(PATH)
 GAUDI = $(shell $(PYTHON) -c "import importlib.util as u; print('yes' if u.find_spec('habana_frameworks') else '')")
 TORCH ?= torch==2.13.0
 
-.PHONY: setup demo lint test test-slow test-lowest test-hpu coverage-hpu
+.PHONY: setup demo lint test test-slow test-lowest test-hpu coverage-hpu sweep bench
 
 setup: $(READY)
 
@@ -38,6 +38,15 @@ test-hpu: $(READY)
 	$(BIN)/pytest --device hpu
 	$(BIN)/pytest -m slow --device hpu --ignore tests/regression
 	$(BIN)/pytest -m slow --device hpu tests/regression
+
+sweep: $(READY)
+	$(BIN)/python -m tests.sweep.run
+
+# DATA: a JSON Lines file with instruction, input and output. docs/performance.md names the one for its figures.
+DATA ?= examples/data/train.jsonl
+bench: $(READY)
+	$(BIN)/pip install --quiet matplotlib trl
+	$(BIN)/python benchmarks/work.py $(DATA) --chart out/work.svg
 
 coverage-hpu: $(READY)
 	$(BIN)/pytest --device sim tests/devices --cov=optimum_gaudi --cov-report=

@@ -1,5 +1,6 @@
 """The callback that launches a lazy device's work and writes profiler traces."""
 
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +10,8 @@ from transformers import TrainerCallback
 from . import ranks
 from .devices import Device
 from .messages import say
+
+_MANY_COMPILATIONS = 16
 
 
 class Trace:
@@ -52,7 +55,23 @@ class DeviceEvents(TrainerCallback):
         self.evaluation = Trace(device, "eval", args.profiling_warmup_steps_eval, args.profiling_steps_eval)
 
     def on_train_begin(self, args: Any, *_: Any, **__: Any) -> None:
+        self.shapes: set[Any] = set()
+        self.compilations: set[float] = set()  # the totals seen after a step: one for each step that compiled
+        self.watching = self.device.compiles_per_shape or args.torch_compile
         self.training = Trace(self.device, "train", args.profiling_warmup_steps, args.profiling_steps)
+
+    def note_shapes(self, inputs: Any) -> None:
+        if not self.watching:
+            return
+        if isinstance(inputs, Mapping):
+            self.shapes.add(tuple(getattr(value, "shape", None) for value in inputs.values()))
+        self.compilations.add(self.device.counters().get("graph_compilations", 0))
+        if max(len(self.shapes), len(self.compilations)) > _MANY_COMPILATIONS:
+            self.watching = False
+            say(
+                f"The device keeps compiling: {len(self.shapes)} batch shapes so far, and each new one stalls it. Set "
+                "shape_buckets to a few lengths, such as [256, 1024], or pad batches to one length in the collator."
+            )
 
     def on_step_begin(self, *_: Any, **__: Any) -> None:
         self.training.before_step()

@@ -51,6 +51,11 @@ class GaudiArgumentsMixin(_Arguments):  # type: ignore[misc, valid-type]
     tensor_parallel_size: int = option(1, "With fsdp, the ranks that share each layer's matrix products.")
     context_parallel_size: int = option(1, "With fsdp, the ranks that share one sequence. CUDA only.")
     use_zero3_leaf_promotion: bool = option(False, "With ZeRO-3, gather each block's weights together.")
+    skip_padding: bool | None = switch("Repack causal-LM batches. By default on where the result stays the same.")
+    chunked_loss: bool | None = switch("Head and loss on labelled positions only, in chunks. The same default.")
+    shape_buckets: list[int] | None = option(
+        None, "Lengths to pad batches up to, or 0 for none. By default automatic on devices that compile per shape."
+    )
     throughput_warmup_steps: int = option(0, "First steps of a run that are left out of the rates.")
     adjust_throughput: bool = option(False, "Leave logging, evaluation and saving out of the rates.")
 
@@ -140,6 +145,12 @@ def _validate(args: Any) -> None:
         value = getattr(args, added.name)
         if added.type in (int, int | None) and value != added.default:
             require_count(value, added.name, int(added.default != 0))
+    if isinstance(args.shape_buckets, list | tuple):
+        for length in args.shape_buckets:
+            require_count(length, "shape_buckets", 0)
+        args.shape_buckets = sorted(filter(None, args.shape_buckets))
+    elif args.shape_buckets not in (None, True, False):
+        raise ValueError(f"shape_buckets={args.shape_buckets!r} is not a list of lengths. Pass one, as in [128, 512].")
     compiling = args.torch_compile or args.torch_compile_backend or args.torch_compile_mode
     for parent, on, children in (("fp8", args.fp8, _FP8_OPTIONS), ("torch_compile", compiling, _COMPILE_OPTIONS)):
         if not on and (idle := [name for name in children if getattr(args, name)]):

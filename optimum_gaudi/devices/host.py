@@ -6,6 +6,7 @@ from typing import Any
 
 import psutil
 import torch
+from accelerate.utils import send_to_device
 from torch import nn
 from transformers import PreTrainedModel
 from transformers.utils import is_torch_hpu_available
@@ -35,6 +36,8 @@ _HPU_OPTIONS = (
 
 
 class Device:
+    compiles_per_shape = False
+
     def __init__(self, args: Any) -> None:
         self.args = args
         # accelerate numbers CPU ranks' devices, which FSDP takes for a mismatch.
@@ -82,9 +85,22 @@ class Device:
 
     # A step
 
-    def training_on(self, batch: Any) -> Callable[[], AbstractContextManager[Any]]:
-        """Look at a batch while it is on the host. The result is entered for its forward and backward pass."""
-        return nullcontext
+    def receive(self, batch: Any) -> Any:
+        non_blocking = self.args.non_blocking_data_copy or self.args.accelerator_config.non_blocking
+        return send_to_device(batch, self.torch_device, non_blocking)
+
+    def training_on(self, batch: Any) -> AbstractContextManager[Any]:
+        """Spans the forward and backward pass of a batch, which is still on the host."""
+        return nullcontext()
+
+    def random_state(self) -> list[torch.Tensor]:
+        own = [] if self.torch_device.type == "cpu" else [torch.get_device_module(self.torch_device).get_rng_state()]
+        return [torch.get_rng_state(), *own]
+
+    def set_random_state(self, state: list[torch.Tensor]) -> None:
+        torch.set_rng_state(state[0])
+        for own in state[1:]:
+            torch.get_device_module(self.torch_device).set_rng_state(own)
 
     def adamw(self, stock: Optimizer, parameters: list[nn.Parameter], sharded: bool) -> Optimizer:
         """The AdamW that suits this device."""

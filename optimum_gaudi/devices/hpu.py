@@ -4,7 +4,7 @@ import inspect
 import os
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from functools import cached_property, partial
+from functools import cached_property
 from importlib import import_module
 from typing import Any
 
@@ -31,6 +31,8 @@ def bridge(module: str) -> Any:
 
 
 class Hpu(Device):
+    compiles_per_shape = True
+
     def __init__(self, args: Any) -> None:
         super().__init__(args)
         self.torch_device = torch.device("hpu", 0)  # each process sees its own card as the first
@@ -162,11 +164,11 @@ class Hpu(Device):
 
     # A step
 
-    def training_on(self, batch: Any) -> Callable[[], AbstractContextManager[Any]]:
+    def training_on(self, batch: Any) -> AbstractContextManager[Any]:
         # A recorded graph would keep the first batch's answer.
         if self._attention is None or self.args.use_hpu_graphs_for_training:
-            return nullcontext
-        return partial(override, self._attention, "padding_is_harmless", self._attention.may_ignore_padding(batch))
+            return nullcontext()
+        return override(self._attention, "padding_is_harmless", self._attention.may_ignore_padding(batch))
 
     def adamw(self, stock: Optimizer, parameters: list[nn.Parameter], sharded: bool) -> Optimizer:
         kind, settings = stock

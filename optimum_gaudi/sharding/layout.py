@@ -1,5 +1,6 @@
 """Where a model's weights live: whole on every rank, or in pieces."""
 
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -18,6 +19,7 @@ class Layout:
 
     sharded = False
     model_parallel_ranks = 1
+    row_multiple = 1  # what the rows of this process's batches should divide by
 
     def __init__(self, args: Any, device: Device) -> None:
         self.args, self.device = args, device
@@ -44,6 +46,13 @@ class Layout:
             self.device.place(model)
             self.load(model, unique_tensors(model))
         return model
+
+    def to_device(self, batch: Any) -> Any:
+        return self.device.receive(batch)
+
+    def probing(self, model: nn.Module) -> AbstractContextManager[torch.device]:
+        """Gives the device on which to try the model out."""
+        return nullcontext(self.device.torch_device)
 
     def settle(self, model: nn.Module) -> None:
         """Drop weights that an evaluation left gathered."""

@@ -175,7 +175,10 @@ def test_fused_kernels_are_used_where_they_are_right(job):
 
 def test_attention_options_reach_the_kernel(job):
     def modes(side, **args):
-        events = recorded(job(max_steps=1, **args), data_collator=lambda rows: collate(rows, side))
+        events = recorded(
+            job(max_steps=1, skip_padding=False, chunked_loss=False, **args),
+            data_collator=lambda rows: collate(rows, side),
+        )
         return {
             (c["is_causal"], c["has_mask"], c["softmax_mode"], c["recompute_mode"]) for c in calls(events, "FusedSDPA")
         }

@@ -1,0 +1,1 @@
+"""The same loss for less work: no padding, no unneeded logits, few shapes."""

@@ -1,0 +1,89 @@
+"""Runs a model on small inputs and leaves no trace of it. Every rank makes the same runs and reaches one verdict."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from accelerate.utils import send_to_device
+from torch import nn
+
+from .. import ranks
+from ..devices import Device
+from ..overrides import override
+from ..sharding.layout import Layout
+from .buckets import Batch
+from .packing import with_mask
+
+Outputs = dict[str, torch.Tensor]
+
+
+class UnprovenError(Exception):
+    """Why a shortcut is not known to give the plain result."""
+
+
+def require(holds: bool, reason: str) -> None:
+    if not all(ranks.exchange(bool(holds))):
+        raise UnprovenError(reason)
+
+
+def identical(first: torch.Tensor, second: torch.Tensor) -> bool:
+    """For two runs of one shape, in which rounding is the same at any precision."""
+    return _near(first, second, 1e-5)
+
+
+def _near(first: torch.Tensor, second: torch.Tensor, tolerance: float) -> bool:
+    return first.shape == second.shape and bool((first - second).norm() <= tolerance * first.norm())
+
+
+class Probe:
+    def __init__(self, model: nn.Module, root: nn.Module, device: Device, layout: Layout, mask_dtype: Any) -> None:
+        self.model, self.root, self.device, self.layout, self.mask_dtype = model, root, device, layout, mask_dtype
+        narrow = any(weight.is_floating_point() and weight.element_size() < 4 for weight in model.parameters())
+        self.exact = not narrow and device.args.mixed_precision == "no"
+        self.torch_device = device.torch_device
+        self._forward = model.forward  # from before a device records it as a graph
+        self.random_state_after: list[torch.Tensor] = []
+
+    def same(self, first: torch.Tensor, second: torch.Tensor) -> bool:
+        """For runs of different shapes, which round differently."""
+        return _near(first, second, (1e-4 if first.ndim else 1e-5) if self.exact else 5e-2)
+
+    @contextmanager
+    def session(self) -> Iterator[None]:
+        modes = {module: module.training for module in self.model.modules()}
+        with (
+            self.layout.probing(self.model) as self.torch_device,
+            torch.no_grad(),
+            torch.compiler.set_stance("force_eager"),
+        ):
+            yield
+        for module, mode in modes.items():
+            module.training = mode
+        self.layout.settle(self.model)
+
+    def run(self, batch: Batch) -> Outputs:
+        """The model's tensor outputs, on the host."""
+        before = self.device.random_state()
+        buffers = {buffer: buffer.clone() for buffer in self.model.buffers()} if self.model.training else {}
+        inputs = with_mask(send_to_device(batch, self.torch_device), self.mask_dtype)
+        failure = []
+
+        def guarded(*positional: Any, **keywords: Any) -> Any:
+            try:  # inside the sharding engine's hooks, which must run to their end
+                return self._forward(*positional, **keywords)
+            except Exception as error:
+                failure.append(f"{type(error).__name__}: {str(error).partition(chr(10))[0][:80]}")
+                return {}
+
+        with override(self.model, "forward", guarded):
+            outputs = self.root(**inputs)
+        self.random_state_after = self.device.random_state()
+        self.device.set_random_state(before)
+        for buffer, value in buffers.items():
+            if buffer.shape == value.shape and not buffer.is_inference():
+                buffer.copy_(value)
+        failures = [found for theirs in ranks.exchange(failure) for found in theirs]
+        if failures or not isinstance(outputs, Mapping):
+            raise UnprovenError(f"the model raised {failures[0]}" if failures else "the model returns no named outputs")
+        return {key: value.float().cpu() for key, value in outputs.items() if isinstance(value, torch.Tensor)}

@@ -1,0 +1,187 @@
+import pytest
+import torch
+import transformers as hf
+
+from optimum_gaudi import GaudiTrainer
+
+from ..support.layouts import layout
+from ..support.models import collate, examples
+from ..support.ranks import on_ranks
+from ..support.runs import assert_same_run, forget_earlier_runs, oracle, result_of, train
+
+BOTH = {"skip_padding": True, "chunked_loss": True}
+
+
+def watched(job, **keywords):
+    """The run, the shapes of the token batches that reached the model, and the largest logits that it made."""
+    trainer, shapes, logits = job.trainer(**keywords), [], [0]
+
+    class Watch(hf.TrainerCallback):
+        def on_step_end(self, args, state, control, model, **_):
+            if state.global_step == 1:  # the probes are over
+                embedding = model.get_input_embeddings()
+                embedding.register_forward_pre_hook(lambda _, inputs: shapes.append(tuple(inputs[0].shape)))
+                model.register_forward_hook(lambda *call: logits.append(call[2]["logits"].numel()))
+
+    trainer.add_callback(Watch)
+    trainer.train()
+    return result_of(trainer, 1), shapes, max(logits)
+
+
+@pytest.mark.parametrize("side", ["left", "right"])
+@pytest.mark.parametrize("kind", ["llama", "gpt2"])
+def test_the_defaults_do_less_work_for_the_same_run(job, kind, side):
+    padded = {"data_collator": lambda rows: collate(rows, side)}
+    run, shapes, logits = watched(job(kind, gradient_accumulation_steps=2, shape_buckets=False), **padded)
+    assert_same_run(run, oracle(job(kind, gradient_accumulation_steps=2), **padded))
+    real = sum(len(row["input_ids"]) for row in examples("causal")) / 8
+    assert sum(rows * width for rows, width in shapes) / len(shapes) < 1.2 * real
+    assert logits == 101
+
+
+@pytest.mark.parametrize("name", ["ddp", "fsdp1", "fsdp2", "zero2", "zero3", "tp"])
+def test_all_of_it_on_every_layout(job, name):
+    count, args = layout(name)
+    trained_head = {"target_modules": ["q_proj"], "modules_to_save": ["lm_head"]}
+    run = job("untied", trained_head, gradient_accumulation_steps=2)
+    result, shapes, logits = on_ranks(count, watched, run.but(**BOTH, shape_buckets=[32], **args))[0]
+    assert_same_run(result, oracle(run))
+    assert ({width for _, width in shapes}, logits) == ({32}, 101)
+
+
+def test_an_auxiliary_loss_is_kept(job, caplog):
+    run = job("mixtral", config={"output_router_logits": True, "router_aux_loss_coef": 0.5})
+    assert_same_run(train(run.but(chunked_loss=True)), oracle(run))
+    assert "skip_padding is off: its auxiliary loss" in caplog.text
+
+
+def test_token_counts_are_those_of_the_users_batches(job):
+    counts = []
+    for stock in (True, False):
+        trainer = job(include_num_input_tokens_seen="non_padding").trainer(stock)
+        trainer.train()
+        counts.append((trainer.state.num_input_tokens_seen, trainer.state.total_flos))
+        forget_earlier_runs()
+    assert counts[0] == counts[1]
+
+
+class OwnLoss(GaudiTrainer):
+    def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
+        assert inputs["attention_mask"].ndim == 2
+        return super().compute_loss(model, inputs, return_outputs, num_items_in_batch)
+
+
+def with_positions(rows):
+    batch = collate(rows)
+    return batch | {"position_ids": 2 * batch["attention_mask"].cumsum(1)}
+
+
+@pytest.mark.parametrize(
+    ("args", "keywords", "reason"),
+    [
+        ({}, {"trainer_class": OwnLoss}, "its own compute_loss"),
+        ({}, {"data_collator": with_positions}, r"other inputs.*position_ids"),
+        ({"label_smoothing_factor": 0.1}, {}, "label smoothing"),
+    ],
+)
+def test_falling_back_gives_one_line_and_insisting_an_error(job, caplog, args, keywords, reason):
+    expected = oracle(job(**args), **{key: value for key, value in keywords.items() if key != "trainer_class"})
+    assert_same_run(train(job(**args), **keywords), expected)
+    assert caplog.text.count("skip_padding is off") == caplog.text.count("chunked_loss is off") == 1
+    with pytest.raises(ValueError, match=f"skip_padding=True cannot be used: .*{reason}"):
+        train(job(skip_padding=True, **args), **keywords)
+
+
+@pytest.mark.host
+def test_with_dropout_the_default_keeps_stocks_very_masks(job, caplog):
+    run = job(lora={"dropout": 0.3}, learning_rate=0.05)
+    assert_same_run(train(run), oracle(run))
+    assert "dropout would draw other masks" in caplog.text
+    assert max(rows for rows, _ in watched(run.but(skip_padding=True))[1]) < 6
+
+
+def test_a_classifier_cannot_insist(job):
+    with pytest.raises(ValueError, match="not a causal language model"):
+        train(job("bert", chunked_loss=True))
+
+
+def _ignoring_positions(job):
+    model = job.model()
+
+    def drop(module, args, kwargs):
+        if kwargs.get("attention_mask").ndim == 4 and job.args.get("fsdp"):
+            raise TypeError("no such masks here")
+        return args, kwargs | {"position_ids": None}
+
+    model.transformer.register_forward_pre_hook(drop, with_kwargs=True)
+    trainer = job.trainer(model=model)
+    trainer.train()
+    return result_of(trainer, 1), trainer._shortcuts.verdicts["skip_padding"]
+
+
+@pytest.mark.parametrize(
+    ("args", "reason"),
+    [
+        ({}, "does not give"),
+        ({"fsdp": True}, "no such masks"),
+        ({"fsdp": True, "fsdp_config": {"version": 1}}, "no such"),
+    ],
+)
+def test_a_model_that_fails_the_probe_still_trains_on_all_ranks(job, args, reason):
+    for result, verdict in on_ranks(2, _ignoring_positions, job("gpt2", **args)):
+        assert_same_run(result, oracle(job("gpt2")))
+        assert reason in verdict
+
+
+def _train_and_predict(job, stock=False):
+    trainer, shapes = job.trainer(stock), set()
+    trainer.train_dataset = trainer.train_dataset[:20]  # the last batch is short
+    trainer.train()
+    trainer.evaluate()
+    trainer.model.register_forward_pre_hook(
+        lambda _, __, inputs: shapes.add(tuple(tuple(v.shape) for v in inputs.values() if getattr(v, "ndim", 0))),
+        with_kwargs=True,
+    )
+    output = trainer.predict(trainer.train_dataset)
+    forget_earlier_runs()
+    return result_of(trainer, 1), output, shapes
+
+
+@pytest.mark.parametrize("kind", ["llama", "bert", "t5", "vit", "scorer"])
+def test_buckets_change_no_result(job, kind):
+    run = job(kind)
+    expected, theirs, _ = _train_and_predict(run, stock=True)
+    result, ours, shapes = _train_and_predict(run.but(shape_buckets=[24]))
+    assert_same_run(result, expected)
+    assert len(shapes) == 1 + (kind == "scorer")  # a regression target cannot mark a row as filler
+    assert ours.metrics["test_loss"] == pytest.approx(theirs.metrics["test_loss"], abs=1e-5)
+    torch.testing.assert_close(ours[:2], theirs[:2], atol=1e-4, rtol=0)
+
+
+def test_a_loss_over_positions_is_not_padded(job, caplog):
+    def spans(rows):
+        batch = collate(rows)
+        return {key: batch[key] for key in ("input_ids", "attention_mask")} | dict.fromkeys(
+            ("start_positions", "end_positions"), batch["labels"]
+        )
+
+    def run(stock, **args):
+        torch.manual_seed(0)
+        model = hf.AutoModelForQuestionAnswering.from_pretrained(job("bert").folder)
+        return train(job("bert", remove_unused_columns=False, **args), stock, model=model, data_collator=spans)
+
+    expected = run(stock=True)
+    forget_earlier_runs()
+    assert_same_run(run(stock=False), expected)
+    with pytest.raises(ValueError, match="more padding changes the model's results"):
+        run(stock=False, shape_buckets=[32])
+
+
+@pytest.mark.hpu
+def test_thirty_lengths_make_few_shapes_or_one_warning(job, caplog):
+    rows = [{"input_ids": [5] * n, "labels": [5] * n} for n in range(20, 50)]
+    run = job(max_steps=30, per_device_train_batch_size=1)
+    assert len(set(watched(run, train_dataset=rows)[1])) == 2
+    assert "keeps compiling" not in caplog.text
+    train(run.but(shape_buckets=False), train_dataset=rows)
+    assert caplog.text.count("keeps compiling") == 1
