@@ -6,10 +6,11 @@ gaudi-spawn --world_size 2 examples/demo.py
 from pathlib import Path
 
 import datasets
+from common.adapters import AdapterArguments, add_adapters
 from common.arguments import ModelArguments, logger, start_logging
 from common.causal_lm import CausalDataArguments, instruction_prompt, make_collator, tokenize
 from common.data import read_file
-from common.models import AdapterArguments, add_adapters, load_model, load_tokenizer
+from common.models import load_model, load_tokenizer
 from transformers import AutoModelForCausalLM, set_seed
 
 from optimum_gaudi import GaudiTrainer, GaudiTrainingArguments

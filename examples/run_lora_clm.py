@@ -4,10 +4,11 @@ gaudi-spawn --world_size 2 examples/run_lora_clm.py --model_name_or_path Hugging
     --train_file examples/data/train.jsonl --fp8 True --fsdp True --do_train --output_dir out
 """
 
+from common.adapters import AdapterArguments, add_adapters
 from common.arguments import ModelArguments, parse_arguments
 from common.causal_lm import CausalDataArguments, make_collator, tokenize
 from common.data import load_splits
-from common.models import AdapterArguments, add_adapters, load_model, load_tokenizer
+from common.models import load_model, load_tokenizer
 from common.run import train_and_evaluate
 from transformers import AutoModelForCausalLM
 
