@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from datasets import Dataset, load_dataset
+from datasets import Dataset, IterableDataset, load_dataset
 from datasets.exceptions import DatasetGenerationError
 from transformers import TrainingArguments
 
@@ -33,18 +33,42 @@ def read_file(name: str | Path) -> Dataset:
         raise ValueError(f"{path} cannot be read ({cause}). Save it as valid UTF-8 {path.suffix}.") from error
 
 
-def load_splits(data: DataArguments, args: TrainingArguments) -> dict[str, Dataset]:
-    """Return `train` if the run trains, and `validation` if it evaluates."""
-    found = dict(load_dataset(data.dataset_name, data.dataset_config_name)) if data.dataset_name else {}
-    for split, file in (("train", data.train_file), ("validation", data.validation_file)):
-        if file:
+def find_column(rows: Dataset | IterableDataset, wanted: str, required: bool = True) -> str | None:
+    """The column's name as the data spells it. Letter case and stray spaces do not count."""
+    present = list(rows.column_names or next(iter(rows), ()))
+    if wanted in present:
+        return wanted
+    matches = [name for name in present if folded(name) == folded(wanted)]
+    if len(matches) > 1:
+        raise ValueError(f"The columns {matches} could each be `{wanted}`. Rename all but one.")
+    if required and not matches:
+        raise ValueError(f"The data has no column `{wanted}`. Its columns are {present}.")
+    return matches[0] if matches else None
+
+
+def folded(name: str) -> str:
+    return " ".join(name.split()).casefold()
+
+
+def load_splits(
+    data: DataArguments, args: TrainingArguments, *, dataset_name: str | None = None, config_name: str | None = None
+) -> dict[str, Dataset]:
+    """Return `train` if the run trains, `validation` if it evaluates, and `test` if it predicts and there is one.
+
+    `dataset_name` and `config_name` stand in for the flags. With --streaming, Hub splits are `IterableDataset`s.
+    """
+    name, streaming = dataset_name or data.dataset_name, getattr(data, "streaming", False)
+    if streaming and not name:
+        logger.warning("--streaming has no effect: local files are read row by row into a cache on disk.")
+    found = dict(load_dataset(name, config_name or data.dataset_config_name, streaming=streaming)) if name else {}
+    for split in ("train", "validation", "test"):
+        if file := getattr(data, f"{split}_file", None):
             found[split] = read_file(file)
 
     if data.validation_split_percentage and "validation" in found:
         logger.warning("--validation_split_percentage has no effect: there is validation data already.")
     elif data.validation_split_percentage and "train" in found:
-        parts = found["train"].train_test_split(data.validation_split_percentage / 100, seed=args.seed)
-        found.update(train=parts["train"], validation=parts["test"])
+        found["train"], found["validation"] = hold_out(found["train"], data.validation_split_percentage, args.seed)
 
     splits = {}
     if args.do_train:
@@ -60,8 +84,31 @@ def load_splits(data: DataArguments, args: TrainingArguments) -> dict[str, Datas
         splits["validation"] = first_rows(found["validation"], data.max_eval_samples)
     elif data.validation_file or data.validation_split_percentage:
         logger.warning("The validation data is not used. Pass --do_eval to evaluate on it.")
+    if args.do_predict and "test" in found:
+        splits["test"] = first_rows(found["test"], getattr(data, "max_predict_samples", None))
+    elif args.do_predict:
+        logger.warning("--do_predict has no effect: there is no test split or test file.")
+    elif getattr(data, "test_file", None):
+        logger.warning("The test file is not used. Pass --do_predict to predict on it.")
     return splits
 
 
-def first_rows(rows: Dataset, limit: int | None) -> Dataset:
-    return rows if limit is None else rows.select(range(min(limit, len(rows))))
+def hold_out(rows: Dataset | IterableDataset, percent: float, seed: int) -> tuple[Dataset, Dataset]:
+    if isinstance(rows, Dataset):
+        parts = rows.train_test_split(percent / 100, seed=seed)
+        return parts["train"], parts["test"]
+
+    # A stream has no length, so evenly spaced rows are held out.
+    def held(index: int) -> bool:
+        return (index * percent) % 100 < percent
+
+    return (
+        rows.filter(lambda _, index: not held(index), with_indices=True),
+        rows.filter(lambda _, index: held(index), with_indices=True),
+    )
+
+
+def first_rows(rows: Dataset | IterableDataset, limit: int | None) -> Dataset:
+    if limit is None:
+        return rows
+    return rows.take(limit) if isinstance(rows, IterableDataset) else rows.select(range(min(limit, len(rows))))
