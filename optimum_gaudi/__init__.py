@@ -4,6 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from .compat.gaudi_config import GaudiConfig
     from .sharding.options import get_fsdp_training_args
     from .sharding.pretrained import from_pretrained
     from .trainer import GaudiSeq2SeqTrainer, GaudiTrainer, GaudiTrainerMixin
@@ -13,6 +14,7 @@ __version__ = "0.1.0"
 
 __all__ = [
     "GaudiArgumentsMixin",
+    "GaudiConfig",
     "GaudiSeq2SeqTrainer",
     "GaudiSeq2SeqTrainingArguments",
     "GaudiTrainer",
@@ -25,6 +27,7 @@ __all__ = [
 # Loaded on first use: the launcher must not import torch, which fixes the HPU's mode.
 _HOMES = {
     "GaudiArgumentsMixin": "training_args",
+    "GaudiConfig": "compat.gaudi_config",
     "GaudiSeq2SeqTrainer": "trainer",
     "GaudiSeq2SeqTrainingArguments": "training_args",
     "GaudiTrainer": "trainer",
@@ -36,6 +39,8 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
+    if name == "utils":
+        return import_module(f"{__name__}.utils")
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)

@@ -7,6 +7,9 @@ from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
 
+_MAX_BYTES, _MAX_DEPTH = 1 << 20, 32
+_TOO_DEEP = object()
+
 
 def read_settings(source: Any, option: str) -> dict[str, Any]:
     """A fresh dict with the settings that the argument `option` holds or points to."""
@@ -15,15 +18,36 @@ def read_settings(source: Any, option: str) -> dict[str, Any]:
     if not isinstance(source, str | os.PathLike):
         raise ValueError(f"{option}={source!r} holds no settings. Pass a dict or the path of a JSON file.")
     inline = isinstance(source, str) and source.lstrip().startswith("{")
+    label = "the text" if inline else f"'{source}'"
     try:
-        settings = json.loads(str(source) if inline else Path(source).read_bytes())
-    except OSError as error:
-        raise ValueError(f"{option}: cannot read '{source}' ({error.strerror}). Check the path.") from error
-    except ValueError as error:
-        raise ValueError(f"{option}: '{source}' is not valid JSON ({error}). Mend it at that place.") from error
+        settings = json.loads(str(source) if inline else _read_small_file(source, option))
+    except RecursionError:
+        settings = _TOO_DEEP
+    except (json.JSONDecodeError, UnicodeDecodeError) as error:
+        raise ValueError(f"{option}: {label} is not valid JSON ({error}). Mend it at that place.") from error
+    if settings is _TOO_DEEP or _deeper_than(settings, _MAX_DEPTH):
+        raise ValueError(f"{option}: {label} is nested over {_MAX_DEPTH} levels deep, as no config is. Check it.")
     if not isinstance(settings, dict):
-        raise ValueError(f"{option}: '{source}' holds a {type(settings).__name__}. It must hold one JSON object.")
+        raise ValueError(f"{option}: {label} holds a {type(settings).__name__}. It must hold one JSON object.")
     return settings
+
+
+def _read_small_file(path: Any, option: str) -> bytes:
+    try:
+        with Path(path).open("rb") as file:
+            content = file.read(_MAX_BYTES + 1)
+    except OSError as error:
+        raise ValueError(f"{option}: cannot read '{path}' ({error.strerror}). Check the path.") from error
+    if len(content) > _MAX_BYTES:
+        raise ValueError(f"{option}: '{path}' is over 1 MiB, as no config is. Check the path.")
+    return content
+
+
+def _deeper_than(value: Any, levels: int) -> bool:
+    if not isinstance(value, dict | list):
+        return False
+    inner = value.values() if isinstance(value, dict) else value
+    return levels == 0 or any(_deeper_than(item, levels - 1) for item in inner)
 
 
 def refuse_unknown(settings: Mapping[str, Any], known: Collection[str], option: str) -> None:

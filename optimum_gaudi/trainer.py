@@ -12,6 +12,7 @@ from transformers import Seq2SeqTrainer, Trainer
 from . import ranks
 from .checkpoints.hooks import CheckpointHooks
 from .checkpoints.preemption import Preemption
+from .compat.constructor import resolve_gaudi_config, take_gaudi_config
 from .compilation import compiler_settings
 from .device_events import DeviceEvents
 from .devices import device_for
@@ -34,6 +35,7 @@ class GaudiTrainerMixin(StepHooks, CheckpointHooks):
     model_wrapped: nn.Module
 
     def __init__(self, *positional: Any, **keywords: Any) -> None:
+        self.gaudi_config, positional = take_gaudi_config(positional, keywords)
         self._prepared: Prepared | None = None
         self._throughput: Throughput | None = None
         self._shortcuts: Shortcuts | None = None
@@ -51,11 +53,23 @@ class GaudiTrainerMixin(StepHooks, CheckpointHooks):
                 "Pass `optimizer_cls_and_kwargs`, or override `create_optimizer`."
             )
 
+    @property
+    def tokenizer(self) -> Any:
+        """The old name of `processing_class`."""
+        return self.processing_class
+
+    @tokenizer.setter
+    def tokenizer(self, value: Any) -> None:
+        self.processing_class = value
+
     # Set-up
 
     def create_accelerator_and_postprocess(self) -> None:
         adopt(self.args)
+        self.gaudi_config = resolve_gaudi_config(self.gaudi_config, self.args)
         self._device = device_for(self.args)
+        if self.gaudi_config is not None:
+            self._device.configure(self.gaudi_config)
         self._layout = choose_layout(self.args, self._device)
         with environment("ACCELERATE_USE_FSDP", "false"):
             super().create_accelerator_and_postprocess()

@@ -9,6 +9,7 @@ from transformers import Seq2SeqTrainingArguments, TrainingArguments
 from transformers.utils import is_torch_hpu_available
 
 from . import ranks
+from .compat.flags import OldArguments, translate
 from .config_files import require_count
 from .devices import device_for
 from .fp8.recipe import Recipe
@@ -20,7 +21,7 @@ from .sharding.pretrained import LoadingPlan, announce
 if TYPE_CHECKING:
     _Arguments = TrainingArguments
 else:
-    _Arguments = object
+    _Arguments = OldArguments
 
 _FP8_OPTIONS = ("fp8_config", "flash_attention_fp8", "minimize_memory")
 _COMPILE_OPTIONS = (
@@ -46,6 +47,7 @@ class GaudiArgumentsMixin(_Arguments):  # type: ignore[misc, valid-type]
     """Adds the Gaudi fields to any `TrainingArguments` subclass: `class Config(GaudiArgumentsMixin, SFTConfig)`."""
 
     use_habana: bool | None = switch("Run on the HPU. By default it is used if there is one. `use_cpu` wins.")
+    gaudi_config_name: str | None = option(None, "A gaudi_config.json: its path, folder or name on the Hub.")
     fp8: bool = option(False, "Train the model's linear layers in FP8.")
     fp8_config: dict[str, Any] | str | None = option(None, "FP8 recipe fields and modules to leave out: dict or JSON.")
     tensor_parallel_size: int = option(1, "With fsdp, the ranks that share each layer's matrix products.")
@@ -132,6 +134,7 @@ def adopt(args: Any) -> None:
 def _settle(args: Any) -> None:
     """What must be decided before stock's own set-up connects the ranks."""
     ranks.adopt_mpi_variables()
+    translate(args)
     _choose_device(args)
     prefers_version_1 = is_torch_hpu_available() and not args.use_cpu and args.tensor_parallel_size == 1
     args.fsdp, args.fsdp_config = normalize_fsdp(args.fsdp, args.fsdp_config, prefers_version_1)

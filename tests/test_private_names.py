@@ -11,11 +11,11 @@ pytestmark = pytest.mark.host
 OVERRIDDEN = {
     "transformers:Trainer": """_build_accelerator_args _clip_grad_norm _get_grad_norm _load_best_model
         _load_from_checkpoint _load_optimizer_and_scheduler _maybe_log_save_evaluate _move_model_to_device
-        _prepare_for_training _run_epoch _save_checkpoint _save_optimizer_and_scheduler _wrap_model""",
+        _prepare_for_training _run_epoch _save _save_checkpoint _save_optimizer_and_scheduler _wrap_model""",
     "transformers:TrainingArguments": "_process_fsdp_args",
 }
 USED = {
-    "transformers:Trainer": "_finish_current_push _get_output_dir _push_from_checkpoint _save",
+    "transformers:Trainer": "_finish_current_push _get_output_dir _push_from_checkpoint",
     "transformers:TrainingArguments": "_setup_devices",
     "transformers:PreTrainedModel": "_can_set_attn_implementation _from_config _supports_sdpa",
     "torch.distributed:distributed_c10d": "_get_default_store",

@@ -45,6 +45,11 @@ class CheckpointHooks(_Trainer):
         if self.args.push_to_hub and not _internal_call:
             self.push_to_hub(commit_message="Model save", revision=self.args.hub_revision)
 
+    def _save(self, output_dir: str | None = None, state_dict: Any = None) -> None:
+        super()._save(output_dir, state_dict)
+        if self.gaudi_config is not None and self.args.should_save:
+            self.gaudi_config.save_pretrained(output_dir or self.args.output_dir)
+
     def _save_checkpoint(self, model: nn.Module, trial: Any) -> None:
         """Stock's own save, into a folder that gets its name only when it is whole."""
         args, save_model = self.args, self.save_model

@@ -11,6 +11,7 @@ from torch import nn
 from transformers import PreTrainedModel
 from transformers.utils import is_torch_hpu_available
 
+from ..compat.gaudi_config import GaudiConfig
 from ..fp8.emulation import Emulation
 from ..fp8.engine import Engine
 from ..fp8.layers import Fp8Layers
@@ -50,6 +51,9 @@ class Device:
             asked.append(f"attn_implementation={FUSED_ATTENTION}")
         if asked:
             say(f"This run is on {self.torch_device}, so these HPU options have no effect: {', '.join(asked)}.")
+
+    def configure(self, config: GaudiConfig) -> None:
+        say(f"This run is on {self.torch_device}, so the Gaudi config has no effect. It is saved with the model.")
 
     def describe(self) -> str:
         return f"{self.torch_device}" + ("" if is_torch_hpu_available() else " (no HPU found)")

@@ -12,6 +12,7 @@ import torch
 from torch import nn
 from transformers import PreTrainedModel
 
+from ..compat.gaudi_config import GaudiConfig
 from ..fp8.engine import Engine
 from ..fp8.layers import Fp8Layers
 from ..fp8.recipe import Recipe
@@ -37,6 +38,7 @@ class Hpu(Device):
         super().__init__(args)
         self.torch_device = torch.device("hpu", 0)  # each process sees its own card as the first
         self.lazy: bool = bridge("utils.internal").is_lazy()
+        self.config = GaudiConfig()
         self._attention: Attention | None = None
         self._graphs: dict[nn.Module, Any] = {}
         self._kernels: dict[str, Any] = {}
@@ -68,6 +70,20 @@ class Hpu(Device):
         graphs = args.use_hpu_graphs_for_training or args.use_hpu_graphs_for_inference
         if not graphs and (args.max_hpu_graphs or args.disable_tensor_cache_hpu_graphs):
             say("max_hpu_graphs and disable_tensor_cache_hpu_graphs have no effect while HPU graphs are off.")
+
+    def configure(self, config: GaudiConfig) -> None:
+        self.config, args = config, self.args
+        if config.use_torch_autocast and args.mixed_precision == "no" and args.deepspeed_plugin is None:
+            args.bf16, args.mixed_precision = True, "bf16"
+        if config.use_dynamic_shapes:
+            torch.hpu.enable_dynamic_shape()
+        if config.use_fused_adam and not args.optim.startswith("adamw_torch"):
+            say(f"The Gaudi config's use_fused_adam has no effect: optim={args.optim.value} was asked for.")
+        if config.autocast_bf16_ops or config.autocast_fp32_ops or any("hmp_" in key for key in config.other_keys):
+            say(
+                "The Gaudi config's op lists have no effect, as the bridge reads them when torch is imported. Put them "
+                "in files named by PT_HPU_AUTOCAST_LOWER_PRECISION_OPS_LIST and PT_HPU_AUTOCAST_FP32_OPS_LIST."
+            )
 
     def describe(self) -> str:
         hint = "" if self.lazy or self.args.torch_compile else " (torch_compile=True is advised)"
@@ -174,13 +190,19 @@ class Hpu(Device):
         kind, settings = stock
         plain = {key: value for key, value in settings.items() if key != "fused"}
         # FusedAdamW holds moments of the whole shape, and rounds its step size to the weights' dtype.
-        fits = settings.get("fused") and not sharded and _all_fp32(parameters)
-        if fits and (fused := self._kernel("hpex.optimizers", "FusedAdamW")):
+        fits, asked = not sharded and _all_fp32(parameters), self.config.use_fused_adam
+        if asked and not fits:
+            say("The Gaudi config's use_fused_adam has no effect: FusedAdamW is right only for whole fp32 weights.")
+        if (
+            fits
+            and (settings.get("fused") if asked is None else asked)
+            and (fused := self._kernel("hpex.optimizers", "FusedAdamW"))
+        ):
             return portable_adamw(fused), plain
         return kind, plain | {"foreach": True}  # the bridge has no kernel for torch's fused=True
 
     def clipper(self, parameters: list[nn.Parameter]) -> Callable[[], torch.Tensor] | None:
-        fits = _all_fp32(parameters) and not self.args.fp16
+        fits = _all_fp32(parameters) and not self.args.fp16 and self.config.use_fused_clip_norm is not False
         if not fits or (kind := self._kernel("hpex.normalization", "FusedClipNorm")) is None:
             return None
         fused = kind(parameters, self.args.max_grad_norm)

@@ -1,0 +1,1 @@
+"""optimum-habana's and older transformers' spellings, translated once at the edge."""
