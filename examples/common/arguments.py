@@ -16,7 +16,7 @@ NO_EFFECT = "No effect: "
 
 def no_effect(reason: str) -> Any:
     """Declare an optimum-habana flag that is accepted and answered with the reason why it does nothing."""
-    return HfArg(default=None, help=f"{NO_EFFECT}{reason}.")
+    return HfArg(default=None, help=f"{NO_EFFECT}{reason}.", metadata={"nargs": "?", "const": True})
 
 
 @dataclass
@@ -27,6 +27,12 @@ class ModelArguments:
     model_revision: str = HfArg(default="main", help="A branch, tag or commit of the model.")
     cache_dir: str | None = HfArg(default=None, help="Where downloaded models are kept.")
     trust_remote_code: bool = HfArg(default=False, help="Allow the model's repository to run its own code.")
+    dtype: str | None = HfArg(
+        default=None,
+        aliases=["--torch_dtype"],
+        help="The weights' format. Default: float32, but bfloat16 for weights under adapters on an accelerator.",
+        metadata={"choices": ["auto", "bfloat16", "float32"]},
+    )
     low_cpu_mem_usage: bool | None = no_effect("transformers always loads weights without a second copy")
     attn_softmax_bf16: bool | None = no_effect("the stock model's attention chooses the precision of its softmax")
     use_fused_rope: bool | None = no_effect("the stock model computes its own rotary embeddings")
@@ -65,12 +71,12 @@ def start_logging(args: GaudiTrainingArguments) -> None:
 
 
 def parse_arguments(
-    *groups: type, training: type = GaudiTrainingArguments, argv: list[str] | None = None
+    *groups: type, training: type = GaudiTrainingArguments, predicts: bool = False, argv: list[str] | None = None
 ) -> tuple[Any, ...]:
     """Parse the command line into one object per group, then the training arguments; start logging and seed."""
     parser = HfArgumentParser([*groups, training])
     *parsed, args = parser.parse_args_into_dataclasses(argv)
-    if not (args.do_train or args.do_eval):
+    if not (args.do_train or args.do_eval or (predicts and args.do_predict)):
         parser.error("there is nothing to do: pass --do_train, --do_eval or both")
     if args.resume_from_checkpoint and not args.do_train:
         parser.error("--resume_from_checkpoint continues training: pass --do_train too")

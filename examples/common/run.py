@@ -1,6 +1,7 @@
 """Train, save, evaluate and report. Every rank calls these; rank 0 prints and writes."""
 
 import math
+from collections.abc import Sized
 
 from transformers import Trainer
 
@@ -11,13 +12,15 @@ def train_and_evaluate(trainer: Trainer, *, perplexity: bool = False) -> None:
         metrics = trainer.train(resume_from_checkpoint=checkpoint_to_resume(trainer)).metrics
         trainer.save_model()
         trainer.save_state()
-        metrics["train_samples"] = len(trainer.train_dataset)
+        if isinstance(trainer.train_dataset, Sized):
+            metrics["train_samples"] = len(trainer.train_dataset)
         if perplexity:
             metrics["train_perplexity"] = to_perplexity(metrics["train_loss"])
         report(trainer, "train", metrics)
     if trainer.args.do_eval:
         metrics = trainer.evaluate()
-        metrics["eval_samples"] = len(trainer.eval_dataset)
+        if isinstance(trainer.eval_dataset, Sized):
+            metrics["eval_samples"] = len(trainer.eval_dataset)
         if perplexity:
             metrics["perplexity"] = to_perplexity(metrics["eval_loss"])
         report(trainer, "eval", metrics)
