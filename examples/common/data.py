@@ -1,36 +1,12 @@
 """Read a Hub data set or local files into the splits that a run needs."""
 
-from pathlib import Path
-
 from datasets import Dataset, IterableDataset, load_dataset
-from datasets.exceptions import DatasetGenerationError
 from transformers import TrainingArguments
 
 from .arguments import DataArguments, logger
+from .read_file import folded, read_file
 
-READERS = {
-    ".json": Dataset.from_json,
-    ".jsonl": Dataset.from_json,
-    ".txt": Dataset.from_text,
-    ".text": Dataset.from_text,
-}
-
-
-def read_file(name: str | Path) -> Dataset:
-    """Read one file. Each line of a text file becomes a row with the column `text`."""
-    path = Path(name)
-    if not path.is_file():
-        raise FileNotFoundError(f"There is no data file at {path.absolute()}. Check the path.")
-    reader = READERS.get(path.suffix.lower())
-    if reader is None:
-        raise ValueError(f"{path} is of an unknown type. Save it as one of: {', '.join(READERS)}.")
-    if path.stat().st_size == 0:
-        raise ValueError(f"{path} is empty. Pass a file with at least one row.")
-    try:
-        return reader(str(path))
-    except (DatasetGenerationError, ValueError) as error:
-        cause = error.__cause__ or error
-        raise ValueError(f"{path} cannot be read ({cause}). Save it as valid UTF-8 {path.suffix}.") from error
+__all__ = ["find_column", "first_rows", "load_splits", "read_file"]
 
 
 def find_column(rows: Dataset | IterableDataset, wanted: str, required: bool = True) -> str | None:
@@ -44,10 +20,6 @@ def find_column(rows: Dataset | IterableDataset, wanted: str, required: bool = T
     if required and not matches:
         raise ValueError(f"The data has no column `{wanted}`. Its columns are {present}.")
     return matches[0] if matches else None
-
-
-def folded(name: str) -> str:
-    return " ".join(name.split()).casefold()
 
 
 def load_splits(

@@ -1,0 +1,175 @@
+import json
+import tracemalloc
+from dataclasses import dataclass
+from types import SimpleNamespace
+
+import pytest
+from common import read_json, read_text
+from common.arguments import DataArguments
+from common.data import find_column, load_splits, read_file
+from datasets import ClassLabel, Dataset, IterableDataset
+
+pytestmark = pytest.mark.host
+
+TEXTS = ["Café “crème”, €3; naïve", "NA", "None", "007", 'two\nlines, "quoted"']
+ROWS = [{"text": text, "label": str(index % 2)} for index, text in enumerate(TEXTS)]
+CSV = 'text,label\n"Café “crème”, €3; naïve",0\nNA,1\nNone,0\n007,1\n"two\nlines, ""quoted""",0\n'
+JSONL = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)
+
+
+def separated(separator):
+    return CSV.replace(",0", f"{separator}0").replace(",1", f"{separator}1").replace(",label", f"{separator}label")
+
+
+@pytest.fixture
+def read(tmp_path):
+    def read(name, content):
+        (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
+        return read_file(tmp_path / name)
+
+    return read
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"])
+@pytest.mark.parametrize("line_end", ["\n", "\r\n", "\r"])
+def test_encodings_and_line_ends(read, encoding, line_end):
+    def saved(text):
+        return text.replace("\n", line_end).encode(encoding)
+
+    assert read("a.csv", saved(CSV)).to_list() == ROWS
+    assert read("a.jsonl", saved(JSONL)).to_list() == ROWS
+    assert read("a.txt", saved("\n".join(TEXTS[:4]))).to_dict() == {"text": TEXTS[:4]}
+
+
+SAME = {
+    "semicolons.csv": separated(";"),
+    "declared.csv": "sep=|\n" + separated("|"),
+    "tabs.TSV": separated("\t"),
+    "title [1].csv": "Reviews as of today\n\n" + CSV,
+    "padded title.csv": "Reviews,\n,\n" + CSV + ",\n\n",
+    "details.csv": "Exported:,2024-01-01\n\n" + CSV,
+    "spaces.csv": separated(", ").replace("text", " text ").replace("NA", "NA "),
+    "joined.csv": CSV.replace("None", "\ufefftext,label\nNone"),
+    "index.csv": ',text,label\n0,"Café “crème”, €3; naïve",0\n1,NA,1\n2,None,0\n3,007,1\n4,"two\nlines, ""quoted""",0',
+    "accents.jsonl": JSONL.replace("é", "e\u0301"),
+    "keys.jsonl": JSONL.replace('{"text": "NA"', '\n{" Text": "NA"'),
+    "lines.json": JSONL,
+    "array.jsonl": json.dumps(ROWS),
+    "data.json": json.dumps({"version": 1, "data": ROWS}),
+    "indented data.json": json.dumps({"data": ROWS}, indent=2),
+    "indented records.json": "\n".join(json.dumps(row, indent=2) for row in ROWS),
+}
+
+
+@pytest.mark.parametrize("name", SAME)
+def test_other_ways_to_save_the_same_rows(read, name):
+    assert read(name, SAME[name]).to_list() == ROWS
+
+
+BROKEN = {
+    "comma.csv": ("text,label\na,1\nb, c,0\nd,1\n", "line 3: the row has 3 cells"),
+    "commas.csv": ("text,label\nWell, yes,good\nOh, no,bad\n", "line 2: the row has 3 cells"),
+    "column.csv": ("text\nWell, yes\nOh, no\n", "line 2: the row has 2 cells"),
+    "short.csv": ("text,label\na,1\nb\n", "line 3: the row has 1 cells"),
+    "quote.csv": ('text,label\na,1\n"b,0\nc,1\n', "line 3: the quotes"),
+    "no header.csv": ("good,1\nbad,0\n", "line 1: .* does not look like column names"),
+    "twice.csv": ("text,Text\na,b\n", "line 1: two columns"),
+    "total.csv": ("text,label\na,1\nTotal,1\n", "line 3: .* totals"),
+    "units.csv": ("text,label\n,-\na,1\n", "line 2: .* units"),
+    "two headers.csv": ("Details,Values\n" + CSV, "line 2: .* second header"),
+    "header.csv": ("text,label\n", "is empty"),
+    "excel.csv": (b"PK\x03\x04", "Office file"),
+    "russian.txt": ("fine\nЛюди ищи".encode("cp1251"), "line 2: the encoding"),
+    "mixed.txt": ("é\n".encode() + "café".encode("cp1252"), "line 2: this is not UTF-8, but line 1 is"),
+    "cut.txt": ("one\ntwo".encode("utf-16")[:-1], "line 2"),
+    "cut.json": ('[\n{"a": 1},\n{"a": ', "line 3: this is not valid JSON"),
+    "types.jsonl": ('{"a": 1}\n{"a": "x"}', "line 2: .*Field a has incompatible types"),
+    "repeat.jsonl": ('{"a": 1}\n{"a": 1, "a": 2}', "line 2: the key `a` appears twice"),
+    "repeat.json": ('[\n{"a": 1, "a": 2}]', "line 2: the key `a` appears twice"),
+    "deep.jsonl": ('{"a": 1}\n{"b": ' + "[" * 5000 + "]" * 5000 + "}", "line 2"),
+    "strings.json": ('["a"]', "line 1: the record 'a' is not an object"),
+    "text.parquet": ("a,b", "cannot be read as Parquet"),
+}
+
+
+@pytest.mark.parametrize("name", BROKEN)
+def test_a_broken_file_is_named_with_its_line_and_cause(read, name):
+    content, message = BROKEN[name]
+    with pytest.raises(ValueError, match=f"{name}.*{message}"):
+        read(name, content)
+
+
+@pytest.mark.parametrize(("name", "form"), [("a.txt", "%s"), ("a.csv", "text\n%s"), ("a.json", '[{"text": "%s"}]')])
+def test_a_row_over_the_limit_is_refused(read, monkeypatch, name, form):
+    for module in (read_text, read_json):
+        monkeypatch.setattr(module, "ROW_LIMIT", 100)
+    with pytest.raises(ValueError, match="longer than 100 characters"):
+        read(name, form % ("x" * 101))
+
+
+def test_json_keeps_its_types_and_late_keys(read):
+    rows = read("a.jsonl", '{"n": 1, "pair": {"en": "a"}, "list": []}\n{"n": 0.5, "pair": {"de": "b"}, "list": [1]}')
+    assert rows[1] == {"n": 0.5, "pair": {"en": None, "de": "b"}, "list": [1]}
+
+
+def test_text_with_offsets_is_left_as_it_is(read):
+    row = {"context": " e\u0301 a", "answers": {"text": ["a"], "answer_start": [4]}}
+    assert read("a.json", json.dumps({"data": [row]})).to_list() == [row]
+
+
+def test_a_corpus_keeps_its_unpaired_quotes(read):
+    assert read("a.tsv", 'text\tlabel\n"Yes\t1\nno"\t0\n').to_dict()["text"] == ['"Yes', 'no"']
+
+
+def test_parquet_keeps_its_features(tmp_path):
+    rows = Dataset.from_dict({"label": [0, 1]}).cast_column("label", ClassLabel(names=["no", "yes"]))
+    rows.to_parquet(tmp_path / "a.Parquet")
+    found = read_file(tmp_path / "a.Parquet")
+    assert (found.features, found.to_list()) == (rows.features, rows.to_list())
+
+
+def test_what_is_left_out_is_counted(read, caplog):
+    read("a.csv", ("Title\n" + CSV + "\n,\n").encode("cp1252"))
+    assert "5 rows; 1 rows above the header skipped; 2 blank rows dropped; not UTF-8" in caplog.text
+
+
+def test_an_edited_file_is_read_again(read):
+    assert [read("a.txt", text)[0]["text"] for text in "ab"] == ["a", "b"]
+
+
+def test_memory_does_not_grow_with_the_file(tmp_path):
+    path = tmp_path / "a.json"
+    path.write_text(json.dumps([{"text": "word " * 4000}] * 800))
+    tracemalloc.start()
+    try:
+        assert len(read_file(path)) == 800
+        assert tracemalloc.get_traced_memory()[1] < path.stat().st_size / 3
+    finally:
+        tracemalloc.stop()
+
+
+def test_columns_are_found_whatever_their_case():
+    rows = Dataset.from_dict({" Label": [1], "A": [1], "a ": [1]})
+    assert (find_column(rows, "label"), find_column(rows, "text", required=False)) == (" Label", None)
+    with pytest.raises(ValueError, match=r"no column `text`.*Label"):
+        find_column(rows, "text")
+    with pytest.raises(ValueError, match="could each be"):
+        find_column(rows, "a")
+
+
+@dataclass
+class MoreData(DataArguments):
+    streaming: bool = False
+    test_file: str | None = None
+
+
+def test_a_stream_is_split_without_overlap_and_a_test_file_is_read(tmp_path):
+    (tmp_path / "set").mkdir()
+    (tmp_path / "set/train.jsonl").write_text("\n".join(json.dumps({"n": n}) for n in range(8)))
+    (tmp_path / "test.txt").write_text("last")
+    data = MoreData("other", validation_split_percentage=25, streaming=True, test_file=str(tmp_path / "test.txt"))
+    args = SimpleNamespace(do_train=True, do_eval=True, do_predict=True, seed=0)
+    splits = load_splits(data, args, dataset_name=str(tmp_path / "set"))
+    assert isinstance(splits["train"], IterableDataset)
+    assert [[row["n"] for row in splits[name]] for name in ("train", "validation")] == [[1, 2, 3, 5, 6, 7], [0, 4]]
+    assert splits["test"].to_list() == [{"text": "last"}]
