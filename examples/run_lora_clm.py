@@ -1,10 +1,13 @@
-"""Fine-tune a causal language model with LoRA, on instructions or plain text, and save the adapter.
+"""Fine-tune a causal language model with LoRA or another PEFT adapter, and save the adapter.
+
+The data is instructions, conversations (a `messages` column; only the assistant's turns are learnt) or plain text.
+With --lora_dropout above 0, add --skip_padding True to spend no work on padding.
 
 gaudi-spawn --world_size 2 examples/run_lora_clm.py --model_name_or_path HuggingFaceTB/SmolLM2-135M \\
     --train_file examples/data/train.jsonl --fp8 True --fsdp True --do_train --output_dir out
 """
 
-from common.adapters import AdapterArguments, add_adapters
+from common.adapters import AdapterArguments, adapter_callbacks, add_adapters
 from common.arguments import ModelArguments, parse_arguments
 from common.causal_lm import CausalDataArguments, make_collator, tokenize
 from common.data import load_splits
@@ -17,6 +20,7 @@ from optimum_gaudi import GaudiTrainer
 
 def main(argv: list[str] | None = None) -> None:
     source, data, adapter, args = parse_arguments(ModelArguments, CausalDataArguments, AdapterArguments, argv=argv)
+    callbacks = adapter_callbacks(adapter, args)
 
     # The data comes first, so that a bad file stops the run before a large model loads.
     tokenizer = load_tokenizer(source)
@@ -30,6 +34,7 @@ def main(argv: list[str] | None = None) -> None:
         eval_dataset=splits.get("validation"),
         data_collator=make_collator(tokenizer, data),
         processing_class=tokenizer,
+        callbacks=callbacks,
     )
     train_and_evaluate(trainer, perplexity=True)
 

@@ -1,4 +1,4 @@
-"""Turn text or instruction rows into labelled tokens for a causal language model."""
+"""Turn text, instruction or chat rows into labelled tokens for a causal language model."""
 
 from dataclasses import dataclass
 from itertools import chain
@@ -9,6 +9,8 @@ from transformers import DataCollatorForSeq2Seq, PreTrainedTokenizerBase
 from transformers.hf_argparser import HfArg
 
 from .arguments import DataArguments, logger
+from .chat import encode_chat
+from .data import find_column
 
 UNLABELLED = -100
 
@@ -35,29 +37,43 @@ def instruction_prompt(instruction: str, context: str = "") -> str:
     return f"### Instruction:\n{instruction}\n\n{input_section}### Response:\n"
 
 
-def find_columns(present: list[str], data: CausalDataArguments) -> tuple[str | None, str | None, str]:
+def find_columns(rows: Dataset, data: CausalDataArguments) -> tuple[str | None, str | None, str]:
     """Name the instruction, input and output columns. Plain text is an output with no instruction."""
     chosen = (data.instruction_column_name, data.input_column_name, data.output_column_name)
     usual = ("question", "context", "answer") if data.sql_prompt else ("instruction", "input", "output")
     instruction, context, output = (name or default for name, default in zip(chosen, usual, strict=True))
-    missing = {instruction, output, *filter(None, chosen)} - set(present)
+    found = {name: find_column(rows, name, required=False) for name in (instruction, context, output, "text")}
+    missing = {name for name in (instruction, output, *filter(None, chosen)) if not found[name]}
     if not missing:
-        return instruction, context if context in present else None, output
-    if "text" in present and not (any(chosen) or data.sql_prompt or data.chat_prompt):
-        return None, None, "text"
+        return found[instruction], found[context], found[output]
+    if found["text"] and not (any(chosen) or data.sql_prompt or data.chat_prompt):
+        return None, None, found["text"]
     raise ValueError(
-        f"The data has the columns {present} and lacks {sorted(missing)}. Name yours with --instruction_column_name, "
-        "--input_column_name and --output_column_name, or pass plain text in a column `text` with no prompt flags."
+        f"The data has the columns {rows.column_names} and lacks {sorted(missing)}. Name yours with "
+        "--instruction_column_name, --input_column_name and --output_column_name, or pass conversations in a column "
+        "`messages` or plain text in a column `text`, with no prompt flags."
     )
 
 
 def tokenize(rows: Dataset, tokenizer: PreTrainedTokenizerBase, data: CausalDataArguments, split: str) -> Dataset:
     """Return `input_ids` and `labels`. Prompts carry no label; each answer or text ends with the end token."""
-    columns = find_columns(rows.column_names, data)
-    if data.chat_prompt and not tokenizer.chat_template:
-        raise ValueError(f"{tokenizer.name_or_path} has no chat template. Drop --chat_prompt, or use a chat model.")
+    named = data.instruction_column_name or data.input_column_name or data.output_column_name or data.sql_prompt
+    messages = None if named else find_column(rows, "messages", required=False)
+    columns = (None, None, messages) if messages else find_columns(rows, data)
+    if (messages or data.chat_prompt) and not tokenizer.chat_template:
+        raise ValueError(
+            f"{tokenizer.name_or_path} has no chat template, which {'`messages`' if messages else '--chat_prompt'} "
+            "needs. Use a chat model, or pass its tokenizer as --tokenizer_name."
+        )
     end = [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
     length = data.max_seq_length
+
+    def encode_messages(row: dict[str, Any], index: int) -> dict[str, list[int]]:
+        try:
+            ids, chosen = encode_chat(row[messages], tokenizer)
+        except ValueError as error:
+            raise ValueError(f"In {split} conversation {index + 1}, {error}. Correct or remove the row.") from error
+        return {"input_ids": ids, "labels": [id if keep else UNLABELLED for id, keep in zip(ids, chosen, strict=True)]}
 
     def encode(row: dict[str, Any]) -> dict[str, list[int]]:
         instruction, context, output = ("" if row.get(name) is None else str(row[name]) for name in columns)
@@ -73,10 +89,13 @@ def tokenize(rows: Dataset, tokenizer: PreTrainedTokenizerBase, data: CausalData
         joined = {key: list(chain.from_iterable(lists)) for key, lists in batch.items()}
         return {key: [ids[at : at + length] for at in range(0, len(ids), length)] for key, ids in joined.items()}
 
-    filled = rows.filter(lambda output: output is not None and bool(str(output).strip()), input_columns=columns[2])
+    filled = rows.filter(
+        lambda output: output not in (None, []) and bool(str(output).strip()), input_columns=columns[2]
+    )
     if not len(filled):
         raise ValueError(f"The column `{columns[2]}` is blank in every {split} row. Pass data with text in it.")
-    tokens = filled.map(encode, remove_columns=rows.column_names)
+    encoder = encode_messages if messages else encode
+    tokens = filled.map(encoder, with_indices=bool(messages), remove_columns=rows.column_names)
     notes = {"blank rows dropped": len(rows) - len(filled)}
     if data.dataset_concatenation:
         tokens = tokens.map(pack, batched=True)
@@ -87,7 +106,8 @@ def tokenize(rows: Dataset, tokenizer: PreTrainedTokenizerBase, data: CausalData
     # A batch with nothing to predict has a NaN loss. The first token of a row is never predicted.
     labelled = tokens.filter(lambda labels: any(label != UNLABELLED for label in labels[1:]), input_columns="labels")
     if not len(labelled):
-        raise ValueError(f"The prompt fills all {length} tokens of every {split} row. Raise --max_seq_length.")
+        cure = "Raise --max_seq_length" + (", or add turns with the role `assistant`" if messages else "")
+        raise ValueError(f"No {split} row has an answer within its first {length} tokens. {cure}.")
     notes["dropped with no answer token left"] = len(tokens) - len(labelled)
     remarks = "".join(f"; {count} {note}" for note, count in notes.items() if count)
     logger.info("%s: %d rows give %d sequences%s.", split, len(rows), len(labelled), remarks)

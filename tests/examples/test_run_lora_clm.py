@@ -8,9 +8,11 @@ from pathlib import Path
 import pytest
 import run_lora_clm
 import torch
+from common.causal_lm import UNLABELLED, CausalDataArguments, tokenize
+from datasets import Dataset
 from peft import PeftModel
 from safetensors.torch import load_file
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, AutoTokenizer, GemmaConfig, GemmaForCausalLM
 
 ROOT = Path(__file__).parents[2]
 TRAIN, HELD_OUT = ROOT / "examples/data/train.jsonl", ROOT / "examples/data/held_out.jsonl"
@@ -87,8 +89,113 @@ def test_bad_flags_name_the_cure(run, flags, message):
 @pytest.mark.parametrize("content", ["", '{"text": "a"}\n{"text": '])
 def test_a_broken_file_is_named(run, tmp_path, content):
     (tmp_path / "broken.jsonl").write_text(content)
-    with pytest.raises(ValueError, match=r"broken\.jsonl (is empty|cannot be read)"):
+    with pytest.raises(ValueError, match=r"broken\.jsonl( is empty|, line 2: this is not valid JSON)"):
         run("--do_train", "--train_file", tmp_path / "broken.jsonl")
+
+
+def logged_losses(folder):
+    history = json.loads((folder / "trainer_state.json").read_text())["log_history"]
+    return [entry["loss"] for entry in history if "loss" in entry]
+
+
+@pytest.mark.host
+@pytest.mark.parametrize("kind", ["adalora", "ia3", "llama-adapter", "vera", "ln_tuning"])
+def test_each_kind_of_adapter_saves_what_lowers_the_loss(run, model_folder, kind):
+    out = run("--train_file", TRAIN, "--do_train", "--peft_type", kind, "--max_train_samples", 2)
+    tokenizer, model = AutoTokenizer.from_pretrained(model_folder), AutoModelForCausalLM.from_pretrained(model_folder)
+    rows = Dataset.from_list([json.loads(TRAIN.read_text().splitlines()[0])])
+    row = tokenize(rows, tokenizer, CausalDataArguments(train_file="rows"), "train").with_format("torch")[:1]
+    before = model(**row).loss
+    logits = PeftModel.from_pretrained(model, out)(row["input_ids"]).logits
+    assert torch.nn.functional.cross_entropy(logits[0, :-1], row["labels"][0, 1:]) < before - 1e-4
+
+
+@pytest.mark.host
+def test_adalora_ends_at_its_target_rank(run, caplog):
+    flags = ["--peft_type", "adalora", "--adalora_init_r", 6, "--adalora_target_r", 2, "--lora_rank", 3]
+    out = run("--train_file", TRAIN, "--do_train", *flags, "--lora_target_modules", "q_proj", "v_proj")
+    saved = load_file(out / "adapter_model.safetensors")
+    ranks = [int(values.count_nonzero()) for name, values in saved.items() if "lora_E" in name]
+    assert (len(ranks), sum(ranks)) == (4, 8)
+    assert "--lora_rank has no effect with --peft_type adalora" in caplog.text
+
+
+@pytest.mark.host
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--adalora_tinit", 50], "none of the run's 6 steps"),
+        (["--resume_from_checkpoint", "True"], "cannot be used with --resume_from_checkpoint"),
+        (["--adalora_target_r", 12], "nothing to prune"),
+    ],
+)
+def test_adalora_refuses_what_it_cannot_do(run, flags, message):
+    with pytest.raises(ValueError, match=message):
+        run("--train_file", TRAIN, "--do_train", "--peft_type", "adalora", *flags)
+
+
+CHAT = [("system", "Be brief."), ("user", "Say hi"), ("Assistant", " hi "), ("user", "hi?"), ("assistant", "Olé")]
+TEMPLATES = {
+    "plain": "{% for m in messages %}<{{ m.role }}>{{ m.content | trim }}</s>\n{% endfor %}",
+    "last turn differs": "{% for m in messages %}<{{ m.role }}>{% if loop.last %}<think/>{% endif %}"
+    "{{ m.content | trim }} </s>{% endfor %}",
+}
+
+
+def chat_labels(model_folder, messages, template=TEMPLATES["plain"]):
+    tokenizer = AutoTokenizer.from_pretrained(model_folder, chat_template=template)
+    rows = Dataset.from_list([{"Messages": messages}])
+    [row] = tokenize(rows, tokenizer, CausalDataArguments(train_file="rows"), "train")
+    return tokenizer.decode([label for label in row["labels"] if label != UNLABELLED])
+
+
+@pytest.mark.host
+@pytest.mark.parametrize("template", TEMPLATES)
+def test_only_the_assistant_is_labelled(model_folder, template):
+    messages = [{"role": role, "content": content} for role, content in CHAT]
+    assert chat_labels(model_folder, messages, TEMPLATES[template]) == "hi</s>Olé</s>"
+
+
+@pytest.mark.host
+@pytest.mark.parametrize(
+    ("messages", "message"),
+    [
+        ("hello", "conversation 1, 'hello' is not a list"),
+        ([{"from": "gpt", "value": "a"}], "lacks a `role`"),
+        ([{"role": "bot", "content": "a"}], "the role `bot`"),
+        ([{"role": "user", "content": "a"}], "add turns with the role `assistant`"),
+    ],
+)
+def test_bad_conversations_are_refused(model_folder, messages, message):
+    with pytest.raises(ValueError, match=message):
+        chat_labels(model_folder, messages)
+
+
+@pytest.mark.host
+def test_a_chat_file_trains(run, model_folder, tmp_path):
+    AutoTokenizer.from_pretrained(model_folder, chat_template=TEMPLATES["plain"]).save_pretrained(tmp_path / "chat")
+    row = {"messages": [{"role": role, "content": content} for role, content in CHAT]}
+    (tmp_path / "chat.json").write_text(json.dumps([row, row]))
+    flags = ["--train_file", tmp_path / "chat.json", "--do_train", "--logging_steps", 1]
+    with pytest.raises(ValueError, match="no chat template"):
+        run(*flags)
+    losses = logged_losses(run(*flags, "--tokenizer_name", tmp_path / "chat"))
+    assert losses[-1] < losses[0]
+
+
+@pytest.mark.host
+@pytest.mark.parametrize("packing", [[], ["--dataset_concatenation"]], ids=["padded", "packed"])
+def test_gemma_in_bf16_has_a_finite_falling_loss(run, model_folder, tmp_path, packing):
+    sizes = {"hidden_size": 32, "intermediate_size": 32, "head_dim": 16, "num_hidden_layers": 1, "vocab_size": 257}
+    torch.manual_seed(0)
+    config = GemmaConfig(**sizes, num_attention_heads=2, num_key_value_heads=1, initializer_range=0.1)
+    GemmaForCausalLM(config).bfloat16().save_pretrained(tmp_path / "gemma")
+    (tmp_path / "uneven.txt").write_text("ab\nabab abab abab abab\n")
+    flags = ["--model_name_or_path", tmp_path / "gemma", "--tokenizer_name", model_folder, "--bf16", "True", *packing]
+    flags += ["--logging_steps", 1, "--logging_nan_inf_filter", "False", "--max_seq_length", 32]
+    losses = logged_losses(run("--train_file", tmp_path / "uneven.txt", "--do_train", *flags))
+    assert all(map(math.isfinite, losses))
+    assert losses[-1] < losses[0]
 
 
 @pytest.mark.slow
