@@ -114,7 +114,7 @@ def find_layout(file: TextFile) -> Layout | None:
         sample = list(islice(filled, SAMPLE_ROWS))
         if not sample:
             return None
-        samples[separator] = Layout(separator, quoted, *sample[0])
+        samples[separator] = Layout(separator, quoted, *sample[0], second_header_line=second_header(sample[1:]))
         if header := find_header(sample):
             below = [row for row in sample if row[0] > header[0]]
             fitting = sum(len(cells) >= filled_width(header[1]) >= filled_width(cells) for _, cells in sample)

@@ -77,6 +77,7 @@ BROKEN = {
     "total.csv": ("text,label\na,1\nTotal,1\n", "line 3: .* totals"),
     "units.csv": ("text,label\n,-\na,1\n", "line 2: .* units"),
     "two headers.csv": ("Details,Values\n" + CSV, "line 2: .* second header"),
+    "groups.csv": ("In,,Out\na,b,label\n" + "x,y,1\n" * 3, "line 2: .* second header"),
     "header.csv": ("text,label\n", "is empty"),
     "excel.csv": (b"PK\x03\x04", "Office file"),
     "russian.txt": ("fine\nЛюди ищи".encode("cp1251"), "line 2: the encoding"),
