@@ -36,6 +36,22 @@ def _near(first: torch.Tensor, second: torch.Tensor, tolerance: float) -> bool:
     return first.shape == second.shape and bool((first - second).norm() <= tolerance * first.norm())
 
 
+@contextmanager
+def _layers_put_back(model: nn.Module, failures: list[str]) -> Iterator[None]:
+    """A model may swap its sparse attention for good when it meets a short batch. Undo that, and note it."""
+    saved = [
+        (module, dict(module._modules), {key: value for key, value in vars(module).items() if isinstance(value, str)})
+        for module in model.modules()
+    ]
+    yield
+    if any(module._modules != children for module, children, _ in saved):
+        failures.append("the model replaces its layers for short batches")
+        for module, children, settings in saved:
+            module._modules.clear()
+            module._modules.update(children)
+            vars(module).update(settings)
+
+
 class Probe:
     def __init__(self, model: nn.Module, root: nn.Module, device: Device, layout: Layout, mask_dtype: Any) -> None:
         self.model, self.root, self.device, self.layout, self.mask_dtype = model, root, device, layout, mask_dtype
@@ -62,21 +78,22 @@ class Probe:
             module.training = mode
         self.layout.settle(self.model)
 
-    def run(self, batch: Batch) -> Outputs:
-        """The model's tensor outputs, on the host."""
+    def run(self, batch: Batch, refusal: str = "") -> Outputs:
+        """The model's tensor outputs, on the host. `refusal` says what it means if the model raises."""
         before = self.device.random_state()
         buffers = {buffer: buffer.clone() for buffer in self.model.buffers()} if self.model.training else {}
         inputs = with_mask(send_to_device(batch, self.torch_device), self.mask_dtype)
-        failure = []
+        failure: list[str] = []
 
         def guarded(*positional: Any, **keywords: Any) -> Any:
             try:  # inside the sharding engine's hooks, which must run to their end
                 return self._forward(*positional, **keywords)
             except Exception as error:
-                failure.append(f"{type(error).__name__}: {str(error).partition(chr(10))[0][:80]}")
+                raised = f"the model raised {type(error).__name__}: {str(error).partition(chr(10))[0][:80]}"
+                failure.append(f"{refusal} ({raised})" if refusal else raised)
                 return {}
 
-        with override(self.model, "forward", guarded):
+        with override(self.model, "forward", guarded), _layers_put_back(self.model, failure):
             outputs = self.root(**inputs)
         self.random_state_after = self.device.random_state()
         self.device.set_random_state(before)
@@ -85,5 +102,5 @@ class Probe:
                 buffer.copy_(value)
         failures = [found for theirs in ranks.exchange(failure) for found in theirs]
         if failures or not isinstance(outputs, Mapping):
-            raise UnprovenError(f"the model raised {failures[0]}" if failures else "the model returns no named outputs")
+            raise UnprovenError(failures[0] if failures else "the model returns no named outputs")
         return {key: value.float().cpu() for key, value in outputs.items() if isinstance(value, torch.Tensor)}

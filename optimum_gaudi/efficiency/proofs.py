@@ -10,14 +10,19 @@ import torch
 from torch import nn
 from transformers import PreTrainedModel
 
+from ..structure import pretrained_model
 from .buckets import IGNORED, Batch, Extent, pad
 from .chunked_loss import LogitRule, chunked_loss, intercepted, labelled_positions
 from .packing import Arrangement, find_examples, pack
 from .probe import Outputs, Probe, UnprovenError, identical, require
 
 _LENGTHS = (7, 4, 2)
+_OWN_LOSS = "it does not pass its logits whole to loss_function"
 _POSITION_SETTINGS = re.compile(r"^max_pos|n_positions|max_seq|max_target_pos|context_length")
 _REACH_SETTINGS = re.compile(r"window|chunk_size|block_size|local_att|index_topk|floor_scale|original_max_pos")
+# Beyond these, attention keeps its best keys only, and which of two equal ones it keeps depends on the row's width.
+_TOP_KEY_SETTINGS = re.compile(r"index_topk$|index\w*_budget|keep_window")
+_BLOCK_SETTINGS = re.compile(r"block_size|chunk_length")
 _NO_LENGTH = re.compile(r"layer|pattern|feed_forward")
 
 
@@ -30,12 +35,15 @@ def _settings(config: dict[str, Any]) -> Iterator[tuple[str, int]]:
 
 
 def length_limit(model: PreTrainedModel | None, reach: bool) -> tuple[int, str]:
-    """The positions that a model has; with `reach`, also where attention starts to change, as with a sliding window.
+    """How far a row can be padded; with `reach`, also where attention starts to change, as with a sliding window.
 
     A short probe cannot see beyond these, so they are read from the config.
     """
-    patterns = (_POSITION_SETTINGS, _REACH_SETTINGS) if reach else (_POSITION_SETTINGS,)
-    settings = _settings(model.config.to_dict()) if model is not None else ()
+    config = model.config.to_dict() if model is not None else {}
+    patterns = [_POSITION_SETTINGS, _TOP_KEY_SETTINGS, *([_REACH_SETTINGS] if reach else [])]
+    if "'longrope'" in repr(config):  # one position beyond this, and the whole batch gets other frequencies
+        patterns.append(re.compile("original_max_pos"))
+    settings = _settings(config)
     return min(((value, key) for key, value in settings if any(p.search(key) for p in patterns)), default=(2**31, ""))
 
 
@@ -79,7 +87,7 @@ def prove_packing(probe: Probe, model: PreTrainedModel, other_dropout_is_fine: b
     batch = _sample(model)
     probe.root.train()
     plain, drawn = probe.run(batch), probe.random_state_after
-    packed = probe.run(_one_row(batch))
+    packed = probe.run(_one_row(batch), "it does not take a packed row's mask and positions")
     try:
         require(all(map(torch.equal, drawn, probe.random_state_after)), "")
     except UnprovenError:
@@ -113,6 +121,8 @@ def prove_chunked_loss(probe: Probe, model: PreTrainedModel) -> tuple[nn.Linear,
     batch, seen = _sample(model), []
     probe.root.train()
 
+    plain = probe.run(batch)
+
     # Known logits in, and what reaches the loss out.
     known = torch.linspace(-80, 80, head.out_features)
     known[:2] = torch.tensor([2.0**-10, 2.0**30])
@@ -122,15 +132,14 @@ def prove_chunked_loss(probe: Probe, model: PreTrainedModel) -> tuple[nn.Linear,
         return logits.new_zeros(())
 
     with intercepted(model, head, lambda hidden: hidden, known.to(probe.torch_device, copy=True)[None, None], look):
-        probe.run(batch)
-    require(len(seen) == 1 and seen[0].shape == known.shape, "it does not pass its logits whole to loss_function")
+        probe.run(batch, _OWN_LOSS)
+    require(len(seen) == 1 and seen[0].shape == known.shape, _OWN_LOSS)
     scale, top = (seen[0][:2] / known[:2]).tolist()
     rule = LogitRule(scale, None if top > scale / 2 else top * 2.0**30)
     require(
         torch.allclose(rule(known), seen[0], rtol=1e-5, atol=1e-5), "it changes logits other than by a scale or cap"
     )
 
-    plain = probe.run(batch)
     positions, targets = (tensor.to(probe.torch_device) for tensor in labelled_positions(batch["labels"]))
     with chunked_loss(model, head, rule, positions, targets):
         chunked = probe.run(batch)
@@ -156,20 +165,30 @@ class Padding:
         return {at(new, *output): at(old, *output) for output in self.outputs}
 
 
+def _telling_growth(model: nn.Module, longest: int) -> int:
+    """A model that works in blocks fills up its last one itself, so only further blocks show what padding does."""
+    inner = pretrained_model(model)
+    settings = _settings(inner.config.to_dict()) if inner is not None else ()
+    blocks = (value for key, value in settings if _BLOCK_SETTINGS.search(key) and 4 * value <= longest)
+    return 3 * (1 + max(blocks, default=0))
+
+
 def prove_padding(probe: Probe, model: nn.Module, batch: Batch, whole: Extent, pad_token: int, longest: int) -> Padding:
     """Tried on the start of a real batch, since only that tells what the inputs are."""
     extent = whole._replace(rows=min(whole.rows, 2))
     batch = {key: value[:2] if getattr(value, "ndim", 0) else value for key, value in batch.items()}
-    if max(extent.source, extent.target) + 5 > longest:  # no room to grow, so start shorter
+    more = _telling_growth(model, longest)
+    start = longest - max(more, 5)
+    if max(extent.source, extent.target) > start:  # no room to grow, so start shorter
         keys = [key for key, value in batch.items() if getattr(value, "ndim", 0) == 2]
-        batch |= {key: batch[key][:, : longest - 5] for key in keys if batch[key].shape[1] in extent[1:]}
-        extent = Extent(extent.rows, min(extent.source, longest - 5), min(extent.target, longest - 5))
+        batch |= {key: batch[key][:, :start] for key in keys if batch[key].shape[1] in extent[1:]}
+        extent = Extent(extent.rows, min(extent.source, start), min(extent.target, start))
     probe.root.eval()
     plain, reason = probe.run(batch), UnprovenError("the batch has nothing to pad")
     labels = batch.get("labels")
     can_ignore_rows = labels is None or not labels.is_floating_point()
     for rows, lengths in ((True, True), (False, True), (True, False)):
-        growth = Extent(int(rows), 3 * lengths * bool(extent.source), 5 * lengths * bool(extent.target))
+        growth = Extent(int(rows), more * lengths * bool(extent.source), 5 * lengths * bool(extent.target))
         if (rows and not can_ignore_rows) or (lengths and not any(growth[1:])):
             continue
         try:

@@ -74,7 +74,7 @@ class FsdpOptions:
             hybrid=strategy.startswith("hybrid"),
             cpu_offload=switch("cpu_offload", False),
             rank_zero_loading=switch("cpu_ram_efficient_loading", True),
-            activation_checkpointing=switch("activation_checkpointing", False),
+            activation_checkpointing=switch("activation_checkpointing", False) or switch("xla_fsdp_grad_ckpt", False),
             wrap_policy=policy,
             wrap_classes=tuple(name.strip() for name in (classes.split(",") if isinstance(classes, str) else classes)),
             min_num_params=minimum or 100_000_000,
@@ -91,6 +91,8 @@ class FsdpOptions:
             units = _by_size(model, self.min_num_params)[0]
         else:
             units = _by_class(model, self.wrap_classes) if self.wrap_classes else find_blocks(model)
+        # A reversible layer runs its parts again outside its forward, where only the root's weights are gathered.
+        units = [unit for unit in units if not any(name.startswith("backward") for name in dir(type(unit)))]
         # A tied weight must belong to one unit, so a module that shares one with the outside stays with the root.
         uses = _uses(model)
         return [unit for unit in units if unit is not model and all(uses[w] == n for w, n in _uses(unit).items())]

@@ -1,0 +1,197 @@
+"""What the sweep asks of one saved model. Stock Trainer in one process is the oracle."""
+
+import json
+import math
+import warnings
+from pathlib import Path
+
+import torch
+import transformers as hf
+
+import optimum_gaudi
+from optimum_gaudi import GaudiTrainer, GaudiTrainingArguments, ranks
+from optimum_gaudi.messages import logger
+
+from ..support.runs import forget_earlier_runs
+from .tiny import WINDOW, save_tiny
+
+_SHORT, _LONG = (WINDOW - 1, 4, 7, 3), (5, 2 * WINDOW - 2, WINDOW + 2, 4)
+BATCHES = [(lengths, side) for lengths in (_SHORT, _LONG) for side in ("right", "left")]
+_ROWS = len(_SHORT)
+_SETTINGS = {
+    "per_device_train_batch_size": _ROWS,
+    "num_train_epochs": 1,
+    "train_sampling_strategy": "sequential",
+    "remove_unused_columns": False,
+    "optim": "sgd",
+    "learning_rate": 0.0,  # every batch meets the same weights, so a difference points at its batch
+    "max_grad_norm": 1e9,
+    "logging_steps": 1,
+    "logging_nan_inf_filter": False,
+    "save_strategy": "no",
+    "disable_tqdm": True,
+    "use_cpu": True,
+}
+
+
+def _rows(pad_token):
+    generator = torch.Generator().manual_seed(0)
+    for lengths, side in BATCHES:
+        for length in lengths:
+            tokens = torch.randint(4, 100, (length,), generator=generator)
+            labels = tokens.masked_fill(torch.arange(length) < length // 3, -100)
+            margins = (0, max(lengths) - length) if side == "right" else (max(lengths) - length, 0)
+            columns = {
+                "input_ids": (tokens, pad_token),
+                "attention_mask": (tokens * 0 + 1, 0),
+                "labels": (labels, -100),
+            }
+            yield {key: torch.nn.functional.pad(row, margins, value=fill) for key, (row, fill) in columns.items()}
+
+
+class _Gradients(hf.TrainerCallback):
+    def __init__(self):
+        self.steps = []
+
+    def on_pre_optimizer_step(self, args, state, control, model, **_):
+        self.steps.append({name: w.grad.clone() for name, w in model.named_parameters() if w.grad is not None})
+
+
+def _trainer(folder, stock=False, **settings):
+    args = (hf.TrainingArguments if stock else GaudiTrainingArguments)(str(folder), **_SETTINGS | settings)
+    config, model_class = hf.AutoConfig.from_pretrained(folder), hf.AutoModelForCausalLM
+    if type(config) not in hf.MODEL_FOR_CAUSAL_LM_MAPPING:  # the text part of a larger model
+        model_class = getattr(hf, config.architectures[0])
+    if stock:
+        model = model_class.from_pretrained(folder, dtype=torch.float32)
+    else:
+        model = optimum_gaudi.from_pretrained(model_class, folder)
+    pad_token = max(getattr(model.config.get_text_config(), "pad_token_id", None) or 0, 0)
+    trainer = (hf.Trainer if stock else GaudiTrainer)(model=model, args=args, train_dataset=list(_rows(pad_token)))
+    trainer.remove_callback(hf.PrinterCallback)
+    return trainer
+
+
+def _logged(trainer, key):
+    return [float(entry[key]) for entry in trainer.state.log_history if key in entry]
+
+
+def _run(trainer):
+    """Each batch's loss and gradients."""
+    gradients = _Gradients()
+    trainer.add_callback(gradients)
+    trainer.train()
+    return list(zip(_logged(trainer, "loss"), gradients.steps, strict=True))
+
+
+def _norm(tensors):
+    return math.hypot(*(float(tensor.norm()) for tensor in tensors))
+
+
+def difference(ours, stock):
+    """The first difference beyond rounding, if there is one."""
+    for (lengths, side), (loss, gradients), (true_loss, true_gradients) in zip(BATCHES, ours, stock, strict=True):
+        batch = f"on the {side}-padded batch of width {max(lengths)}"
+        if not math.isclose(loss, true_loss, rel_tol=1e-5):
+            return f"loss {loss:.6f}, not {true_loss:.6f}, {batch}"
+        if odd := gradients.keys() ^ true_gradients.keys():
+            return f"only one of the runs has a gradient for {min(odd)} {batch}"
+        floor = 1e-6 * _norm(true_gradients.values())  # some gradients are zero but for rounding
+        for name, true in true_gradients.items():
+            if not (gradients[name] - true).norm() <= 1e-3 * true.norm() + floor:
+                return f"the gradient of {name} differs {batch}"
+    return None
+
+
+def describe(error):
+    return f"{type(error).__name__}: {' '.join(str(error).split()).partition('. ')[0][:160]}"
+
+
+def _stock(folder):
+    run = _run(_trainer(folder, stock=True))
+    if not all(math.isfinite(loss + _norm(gradients.values())) for loss, gradients in run):
+        raise FloatingPointError("its loss or gradients are not finite")
+    return run
+
+
+def _defaults(folder, stock, compiles_per_shape=False):
+    trainer = _trainer(folder)
+    trainer._device.compiles_per_shape = compiles_per_shape  # as on a Gaudi, where buckets are a default
+    shapes = []
+
+    def note_shape(module, positional, inputs):
+        if torch.is_grad_enabled():  # not in a probe
+            shapes.append(tuple(inputs["input_ids"].shape))
+
+    trainer.model.register_forward_pre_hook(note_shape, with_kwargs=True)
+    return {"fault": difference(_run(trainer), stock), "verdicts": trainer._shortcuts.verdicts, "shapes": shapes}
+
+
+def _fp8(folder):
+    trainer = _trainer(folder, fp8=True, max_steps=2, learning_rate=1e-3, max_grad_norm=1.0)
+    trainer.train()
+    values = _logged(trainer, "loss") + _logged(trainer, "grad_norm")
+    finite = len(values) == 4 and all(map(math.isfinite, values))
+    return {"fault": None if finite else "not finite", "share": trainer._prepared.fp8.selection.share}
+
+
+def _attempt(check, *arguments):
+    try:
+        return check(*arguments)
+    except Exception as error:
+        logger.debug("%s failed", check.__name__, exc_info=True)
+        return {"fault": describe(error)}
+    finally:
+        forget_earlier_runs()
+
+
+def _on_two_ranks(stock):
+    """What ranks log that take the batches in pairs, which have equally many labels."""
+    pairs = list(zip(stock[::2], stock[1::2], strict=True))
+    return {
+        "loss": [(first[0] + second[0]) / 2 for first, second in pairs],
+        "grad_norm": [_norm(a.get(n, 0) + b.get(n, 0) for n in a | b) / 2 for (_, a), (_, b) in pairs],
+    }
+
+
+def in_one_process(model_type, folder, **changes):
+    """Saves the model to `folder`, and checks all but FSDP."""
+    if failure := _attempt(save_tiny, model_type, folder, changes):
+        return {"skipped": f"Not built: {failure['fault']}"}
+    if isinstance(stock := _attempt(_stock, folder), dict):
+        return {"skipped": f"Stock Trainer fails: {stock['fault'].replace(str(folder), 'the folder')}"}
+    return {
+        "defaults": _attempt(_defaults, folder, stock),
+        "buckets": _attempt(_defaults, folder, stock, True),
+        "fp8": _attempt(_fp8, folder),
+        "on_two_ranks": _on_two_ranks(stock),
+    }
+
+
+def under_fsdp(jobs, progress):
+    """Runs on each rank. `jobs` maps a model's folder to what stock logs; each gets a line in the file `progress`."""
+    quieten()
+    for folder, expected in jobs.items():
+        trainer = _trainer(folder, fsdp=True)
+        trainer.train()
+        fault = None
+        for key, tolerance in (("grad_norm", 1e-3), ("loss", 1e-5)):
+            found = _logged(trainer, key)
+            if not all(math.isclose(*pair, rel_tol=tolerance) for pair in zip(found, expected[key], strict=True)):
+                fault = f"{key} {found}, not {expected[key]}"
+        if ranks.rank() == 0:
+            with Path(progress).open("a") as file:
+                print(json.dumps({"fault": fault, "units": len(trainer._layout.units)}), file=file)
+        ranks.exchange(None)  # the line is written before the next model can fail
+
+
+def quieten():
+    hf.logging.set_verbosity(hf.logging.CRITICAL)
+    hf.logging.disable_progress_bar()
+    logger.setLevel("ERROR")
+    warnings.simplefilter("ignore")
+
+
+def faults(result):
+    checks = ("defaults", "buckets", "fp8", "fsdp")
+    return {check: result[check]["fault"] for check in checks if result.get(check, {}).get("fault")}
