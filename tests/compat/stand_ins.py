@@ -85,7 +85,7 @@ def row(script, name, index):
 def save_data_set(script, name, config_name):
     folder, rows = Path(name), [row(script, name, index) for index in range(ROWS)]
     features = Features(img=Image(), label=ClassLabel(names=["cat", "dog"])) if "img" in rows[0] else None
-    train_only = script in ("run_lora_clm.py", "run_image_classification.py")
+    train_only = any(part in name for part in ("alpaca", "guanaco", "cifar"))
     splits = {"train": rows} if train_only else {"train": rows, "validation": rows[:4]}
     folder.mkdir(parents=True)
     for split, part in splits.items():
