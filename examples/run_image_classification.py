@@ -12,7 +12,7 @@ import torch
 from common.arguments import ModelArguments, parse_arguments
 from common.images import ImageArguments, load_images
 from common.metrics import load_metric
-from common.models import hub_options, load_model
+from common.models import hub_options, load_for_full_training
 from common.reports import refuse_do_predict
 from common.run import train_and_evaluate
 from transformers import AutoConfig, AutoImageProcessor, AutoModelForImageClassification, EvalPrediction
@@ -60,7 +60,7 @@ def main(argv: list[str] | None = None) -> None:
 
     head = {"id2label": id2label, "label2id": label2id, "ignore_mismatched_sizes": source.ignore_mismatched_sizes}
     trainer = GaudiTrainer(
-        model=load_model(AutoModelForImageClassification, source, **head),
+        model=load_for_full_training(AutoModelForImageClassification, source, **head),
         args=args,
         train_dataset=splits.get("train"),
         eval_dataset=splits.get("validation"),

@@ -11,7 +11,7 @@ from typing import Any
 from common.arguments import ModelArguments, parse_arguments
 from common.data import load_splits
 from common.metrics import load_metric
-from common.models import hub_options, load_model, load_tokenizer
+from common.models import hub_options, load_for_full_training, load_tokenizer
 from common.question_answering import QuestionArguments, best_answers, make_windows
 from common.reports import refuse_do_predict, save_predictions
 from common.run import train_and_evaluate
@@ -37,8 +37,8 @@ def load_reader(source: ModelArguments) -> PreTrainedModel:
         for classes in (MODEL_MAPPING, MODEL_FOR_QUESTION_ANSWERING_MAPPING)
     )
     if not (saved and wanted) or saved == wanted:
-        return load_model(AutoModelForQuestionAnswering, source)
-    model = load_model(AutoModelForQuestionAnswering, source, key_mapping={rf"^{saved}\.": f"{wanted}."})
+        return load_for_full_training(AutoModelForQuestionAnswering, source)
+    model = load_for_full_training(AutoModelForQuestionAnswering, source, key_mapping={rf"^{saved}\.": f"{wanted}."})
     model._weight_conversions = None  # or saving would undo the renaming, and the result would not load either
     return model
 

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 from common.arguments import DataArguments, ModelArguments, parse_arguments
 from common.data import find_column, load_splits
-from common.models import load_model, load_tokenizer
+from common.models import load_for_full_training, load_tokenizer
 from common.run import train_and_evaluate
 from datasets import Dataset
 from transformers import AutoModelForCausalLM
@@ -50,7 +50,7 @@ def main(argv: list[str] | None = None) -> None:
         splits = {name: with_trl_names(rows, args.dataset_text_field) for name, rows in load_splits(data, args).items()}
 
     trainer = GaudiSFTTrainer(
-        model=load_model(AutoModelForCausalLM, source),
+        model=load_for_full_training(AutoModelForCausalLM, source),
         args=args,
         train_dataset=splits.get("train", splits.get("validation")),  # TRL wants one even if it only evaluates
         eval_dataset=splits.get("validation"),

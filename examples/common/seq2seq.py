@@ -20,7 +20,7 @@ from optimum_gaudi import GaudiSeq2SeqTrainer, GaudiSeq2SeqTrainingArguments
 from .arguments import DataArguments, ModelArguments, logger
 from .data import load_splits
 from .metrics import load_metric
-from .models import hub_options, load_model
+from .models import hub_options, load_for_full_training
 from .reports import refuse_do_predict, report_rows, save_predictions
 from .run import train_and_evaluate
 
@@ -145,7 +145,7 @@ def fine_tune(
         scores = {} if metric is None else task.score(metric, texts, references)
         return {**scores, "gen_len": float((ids != tokenizer.pad_token_id).sum(axis=1).mean())}
 
-    model = load_model(AutoModelForSeq2SeqLM, source)
+    model = load_for_full_training(AutoModelForSeq2SeqLM, source)
     if task.first_token is not None:
         model.generation_config.forced_bos_token_id = task.first_token
     label_padding = UNLABELLED if data.ignore_pad_token_for_loss else tokenizer.pad_token_id
