@@ -8,7 +8,7 @@ export PATH := $(abspath $(BIN)):$(PATH)
 GAUDI = $(shell $(PYTHON) -c "import importlib.util as u; print('yes' if u.find_spec('habana_frameworks') else '')")
 TORCH ?= torch==2.13.0
 
-.PHONY: setup demo lint test test-slow test-lowest test-hpu coverage-hpu sweep bench
+.PHONY: setup demo lint test test-slow test-lowest test-hpu coverage-hpu sweep bench test-commands test-xla docs
 
 setup: $(READY)
 
@@ -39,18 +39,35 @@ test-hpu: $(READY)
 	$(BIN)/pytest -m slow --device hpu --ignore tests/regression
 	$(BIN)/pytest -m slow --device hpu tests/regression
 
+# COMMANDS: a JSON list of optimum-habana's documented commands; tests/compat/test_documented_commands.py has the form.
+test-commands: $(READY)
+	DOCUMENTED_COMMANDS=$(abspath $(COMMANDS)) $(BIN)/pytest -m slow --device sim tests/compat/test_documented_commands.py
+
+docs: $(READY)
+	$(BIN)/python docs/generate.py
+
 sweep: $(READY)
 	$(BIN)/python -m tests.sweep.run
 
 # DATA: a JSON Lines file with instruction, input and output. docs/performance.md names the one for its figures.
 DATA ?= examples/data/train.jsonl
 bench: $(READY)
-	$(BIN)/pip install --quiet matplotlib trl
+	$(BIN)/pip install --quiet matplotlib
 	$(BIN)/python benchmarks/work.py $(DATA) --chart out/work.svg
 
 coverage-hpu: $(READY)
 	$(BIN)/pytest --device sim tests/devices --cov=optimum_gaudi --cov-report=
 	$(BIN)/coverage report --fail-under=95 --include='*/devices/hpu.py,*/devices/hpu_[ak]*,*/fp8/transformer_engine.py'
+
+# torch_xla is tied to its torch, so it gets an environment of its own (about 7 GB). That also tests torch 2.9.
+.venv-xla/.ready: pyproject.toml
+	$(PYTHON) -m venv .venv-xla
+	.venv-xla/bin/pip install --quiet torch==2.9.0 torch-xla==2.9.0 pytest pytest-xdist --editable ".[examples]"
+	touch $@
+
+test-xla: .venv-xla/.ready
+	.venv-xla/bin/pytest --device xla tests/xla
+	.venv-xla/bin/pytest --device cpu --numprocesses 2
 
 # The lowest versions that pyproject.toml admits, laid over the environment.
 test-lowest: $(READY)

@@ -12,17 +12,28 @@ os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
 os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
 
 SIMULATOR = str(Path(__file__).parent / "tests" / "simulator" / "site")
+XLA_ON_CPU = {
+    "PJRT_DEVICE": "CPU",
+    "CPU_NUM_DEVICES": "4",
+    "TPU_SKIP_MDS_QUERY": "1",
+    "XLA_FLAGS": "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true",
+}
 
 
 def pytest_addoption(parser):
-    parser.addoption("--device", choices=["cpu", "sim", "hpu"], default="cpu", help="what the tests train on")
+    parser.addoption("--device", choices=["cpu", "sim", "hpu", "xla"], default="cpu", help="what the tests train on")
     parser.addoption("--rebase", action="store_true", help="record the regression baselines of this device")
 
 
 def pytest_configure(config):
     device, config.unavailable = config.getoption("--device"), None
-    if device == "cpu":
-        os.environ |= {"CUDA_VISIBLE_DEVICES": "", "USE_TORCH_XLA": "0"}
+    if device == "xla":
+        os.environ |= XLA_ON_CPU
+        import transformers.trainer  # noqa: F401  (decides on XLA now; the oracle's processes must not)
+
+        os.environ["USE_TORCH_XLA"] = "0"
+        return
+    os.environ |= {"CUDA_VISIBLE_DEVICES": "", "USE_TORCH_XLA": "0"}
     if device == "sim":
         sys.path.insert(0, SIMULATOR)
         from hpusim.build import unavailable_reason
@@ -46,9 +57,10 @@ def pytest_collection_finish():
 
 
 def pytest_collection_modifyitems(config, items):
-    elsewhere = {"cpu": {"hpu", "simulator"}, "sim": {"host"}, "hpu": {"host", "simulator"}}
-    unfit = elsewhere[config.getoption("--device")]
-    items[:] = [item for item in items if not unfit & {mark.name for mark in item.iter_markers()}]
+    device = config.getoption("--device")
+    unfit = {"cpu": {"hpu", "simulator"}, "sim": {"host"}, "hpu": {"host", "simulator"}, "xla": set()}[device]
+    marks = [{mark.name for mark in item.iter_markers()} for item in items]
+    items[:] = [i for i, m in zip(items, marks, strict=True) if not unfit & m and ("xla" in m) == (device == "xla")]
     for item in items if config.unavailable else ():
         item.add_marker(pytest.mark.skip(reason=config.unavailable))
 

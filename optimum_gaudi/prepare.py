@@ -20,6 +20,7 @@ from .sharding.host_memory import releasing_freed_memory
 from .sharding.layout import Layout, ShardedLayout
 from .sharding.options import fsdp_options
 from .sharding.pretrained import claim_placeholders
+from .sharding.spmd import Spmd
 from .sharding.transfer import dtype_name
 from .sharding.zero import Zero
 from .structure import whole_shape
@@ -34,6 +35,8 @@ class Prepared:
 
 def choose_layout(args: Any, device: Device) -> Layout:
     options = fsdp_options(args)
+    if device.spmd:
+        return Spmd(args, device)
     if args.deepspeed_plugin is not None:
         return Zero(args, device)
     if options is None or ranks.world_size() == 1:

@@ -1,11 +1,10 @@
 """The Trainer methods that make up one training step."""
 
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, ExitStack, nullcontext
+from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any
 
 import torch
-from accelerate.data_loader import DataLoaderShard
 from torch import nn
 
 from . import ranks
@@ -18,11 +17,6 @@ if TYPE_CHECKING:
     from transformers import Trainer as _Trainer
 else:
     _Trainer = object
-
-
-def on_the_host(loader: Any) -> AbstractContextManager[Any]:
-    """Keep a loader's batches on the host, where looking at them and reshaping them costs the device nothing."""
-    return override(loader, "device", None) if isinstance(loader, DataLoaderShard) else nullcontext()
 
 
 class StepHooks(_Trainer):
@@ -48,10 +42,17 @@ class StepHooks(_Trainer):
             override(self, "training_step", lambda *a, **k: self._micro_batch(step, *a, **k)),
             # Stock's filter makes the host wait for every loss; `_micro_batch` filters on the device.
             override(self.args, "logging_nan_inf_filter", False),
-            on_the_host(train_dataloader),
             compiler_settings(self.args),
+            self._device.keep_on_host(train_dataloader),
+            ExitStack() as self._while_in_epoch,
         ):
             super()._run_epoch(model=model, epoch=epoch, train_dataloader=train_dataloader, **keywords)
+
+    def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> Any:
+        resumed = super().get_resumed_dataloader(dataloader, num_batches)
+        if self.is_in_train:
+            self._while_in_epoch.enter_context(self._device.keep_on_host(resumed))
+        return resumed
 
     def get_batch_samples(self, epoch_iterator: Iterator[Any], num_batches: int, device: torch.device) -> Any:
         batches, num_items = super().get_batch_samples(epoch_iterator, num_batches, device)
@@ -75,7 +76,7 @@ class StepHooks(_Trainer):
                 stack.enter_context(self._device.training_on(work.inputs))
             stack.enter_context(work.context)
             loss = step(model, shortcuts.on_device(work.inputs), num_items_in_batch)
-        if isinstance(self._layout, ShardedLayout) and self.accelerator.sync_gradients:
+        if self.accelerator.sync_gradients:
             self._layout.finish_gradients()
         self._device.mark_step()
         if self._filters_nan:

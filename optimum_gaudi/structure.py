@@ -128,3 +128,10 @@ def replace_forward(module: nn.Module, stand_in: Callable[[torch.Tensor], torch.
 
 def _call_stand_in(module: nn.Module, *inputs: torch.Tensor, **named: torch.Tensor) -> torch.Tensor:
     return module._stand_in(*inputs, *named.values())
+
+
+def restore_tensors(model: nn.Module, tensors: dict[str, torch.Tensor]) -> None:
+    """Put these very tensors back under their names."""
+    for name, tensor in tensors.items():
+        owner, _, attribute = name.rpartition(".")
+        setattr(model.get_submodule(owner), attribute, tensor)

@@ -17,11 +17,12 @@ from .compilation import compiler_settings
 from .device_events import DeviceEvents
 from .devices import device_for
 from .efficiency.shortcuts import Shortcuts
+from .messages import say
 from .overrides import environment, override
 from .prepare import Prepared, choose_layout, prepare
 from .sharding.layout import ShardedLayout
 from .sharding.mesh import gather_once_per_copy
-from .step_hooks import StepHooks, on_the_host
+from .step_hooks import StepHooks
 from .throughput import Throughput
 from .training_args import adopt
 
@@ -110,11 +111,18 @@ class GaudiTrainerMixin(StepHooks, CheckpointHooks):
     def _prepare_for_training(self, max_steps: int, train_dataloader: Any, resume_from_checkpoint: Any) -> Any:
         if fp8 := self._prepare_model().fp8:
             fp8.engine.adapt_checkpointing(self.model)
+        self._device.adapt_checkpointing(self.model)
         self._layout.settle(self.model)
         if not self._layout.sharded and self.model_wrapped is self.model and ranks.world_size() > 1:
             # An earlier evaluation marked the model as prepared, and accelerate would then skip DDP.
             vars(self.model).pop("_is_accelerate_prepared", None)
         model, loader = super()._prepare_for_training(max_steps, train_dataloader, resume_from_checkpoint)
+        narrow = any(parameter.element_size() < 4 for parameter in self._trainable())
+        if narrow and not self.is_deepspeed_enabled:  # DeepSpeed keeps fp32 copies of its own
+            say(
+                "Some trained weights have 16 bits, so small updates round away. For fp32 masters, load the model with "
+                "dtype=torch.float32, or use fsdp; either way with bf16=True."
+            )
         self._shortcuts = self._new_shortcuts()
         self._shortcuts.prove_for_training()
         self._throughput = Throughput(
@@ -153,7 +161,7 @@ class GaudiTrainerMixin(StepHooks, CheckpointHooks):
         padding = self._shortcuts.buckets is not None and not getattr(self.args, "predict_with_generate", False)
         with (
             override(self, "_evaluation_shortcuts", self._shortcuts if padding else None),
-            on_the_host(dataloader) if padding else nullcontext(),
+            self._device.keep_on_host(dataloader) if padding else nullcontext(),
             compiler_settings(self.args),
             self._device.evaluating(self.model, self._layout.sharded),
         ):

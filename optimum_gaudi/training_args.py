@@ -6,12 +6,13 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 from transformers import Seq2SeqTrainingArguments, TrainingArguments
-from transformers.utils import is_torch_hpu_available
+from transformers.utils import is_torch_hpu_available, is_torch_xla_available
 
 from . import ranks
 from .compat.flags import OldArguments, translate
 from .config_files import require_count
 from .devices import device_for
+from .devices.xla import start_spmd
 from .fp8.recipe import Recipe
 from .messages import say
 from .sharding import zero
@@ -144,10 +145,10 @@ def _settle(args: Any) -> None:
 
 
 def _validate(args: Any) -> None:
-    for added in fields(GaudiArgumentsMixin):
-        value = getattr(args, added.name)
-        if added.type in (int, int | None) and value != added.default:
-            require_count(value, added.name, int(added.default != 0))
+    for name, kind in GaudiArgumentsMixin.__annotations__.items():
+        value, default = getattr(args, name), getattr(GaudiArgumentsMixin, name)
+        if kind in (int, int | None) and value != default:
+            require_count(value, name, int(default != 0))
     if isinstance(args.shape_buckets, list | tuple):
         for length in args.shape_buckets:
             require_count(length, "shape_buckets", 0)
@@ -177,11 +178,6 @@ def _validate(args: Any) -> None:
         size = getattr(args, name)
         if size > 1 and (options is None or options.version == 1):
             raise ValueError(f"{name}={size} works on top of FSDP version 2. Pass fsdp=True, and no version of 1.")
-        if ranks.launched_ranks() % size:
-            raise ValueError(
-                f"{name}={size} does not divide this job's {ranks.launched_ranks()} rank(s). "
-                f"Start a multiple of {size}: gaudi-spawn --world_size {size} script.py"
-            )
     if args.context_parallel_size > 1 and (args.tensor_parallel_size > 1 or (options and options.hybrid)):
         raise ValueError("context_parallel_size does not go with tensor parallelism or hybrid sharding. Keep one.")
     if args.fsdp and args.parallelism_config is not None:
@@ -192,9 +188,14 @@ def _validate(args: Any) -> None:
 
 
 def _choose_device(args: Any) -> None:
+    hpu = not args.use_cpu and is_torch_hpu_available()
+    if is_torch_xla_available() and (args.use_cpu or hpu or args.use_habana):
+        raise RuntimeError(
+            f"This run is meant for the {'CPU' if args.use_cpu else 'HPU'}, but transformers always takes XLA once "
+            "torch_xla is installed. Set USE_TORCH_XLA=0 before Python starts."
+        )
     if args.use_cpu:
         return
-    hpu = is_torch_hpu_available()
     if args.use_habana and not hpu:
         raise RuntimeError(
             "use_habana=True, but there is no HPU: the Gaudi software (habana_frameworks) is not installed or sees "
@@ -203,6 +204,8 @@ def _choose_device(args: Any) -> None:
         )
     if hpu:
         args.use_cpu = args.use_habana is False
+    elif is_torch_xla_available():
+        start_spmd()
     elif not torch.accelerator.is_available() and (
         "LOCAL_RANK" in os.environ or ranks.launched_ranks() > 1 or args.bf16 or args.bf16_full_eval
     ):
@@ -210,7 +213,14 @@ def _choose_device(args: Any) -> None:
 
 
 def _announce(args: Any) -> None:
-    device_for(args).check_arguments()
+    device = device_for(args)
+    device.check_arguments()
+    for name in ("tensor_parallel_size", "context_parallel_size"):
+        if device.count % (size := getattr(args, name)):
+            raise ValueError(
+                f"{name}={size} does not divide this job's {device.count} device(s). Choose a divisor, or start a "
+                f"multiple of {size} ranks: gaudi-spawn --world_size {size} script.py"
+            )
     options, plugin, on_cpu = fsdp_options(args), args.deepspeed_plugin, args.device.type == "cpu"
     if plugin is not None and on_cpu:
         zero.connect_on_cpu()

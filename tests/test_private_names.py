@@ -1,6 +1,8 @@
 """The private names of other libraries that we lean on. A release that removes one fails here, by name."""
 
+import inspect
 import pkgutil
+import re
 
 import pytest
 import transformers as hf
@@ -28,6 +30,27 @@ USED = {
 )
 def test_name_exists(name):
     assert pkgutil.resolve_name(name) is not None
+
+
+@pytest.mark.parametrize(
+    ("module", "name"),
+    [
+        ("transformers.core_model_loading", "_weight_conversions"),
+        ("transformers.distributed.fsdp", "_is_fsdp_managed_module"),
+        ("transformers.integrations.hub_kernels", "_kernels_device"),
+        ("transformers.modeling_layers", "_gradient_checkpointing_func"),
+        ("transformers.modeling_utils", "_keys_to_ignore_on_save"),
+        ("transformers.modeling_utils", "_loss_function"),
+        ("transformers.trainer", "_globalstep_last_logged"),
+        ("transformers.trainer", "_initial_global_step"),
+        ("transformers.trainer", "_tr_loss"),
+        ("transformers.trainer", "_train_batch_size"),
+        ("accelerate.accelerator", "_is_accelerate_prepared"),
+        ("torch.distributed.fsdp._init_utils", "_handle"),
+    ],
+)
+def test_instance_attribute_is_still_in_use(module, name):
+    assert re.search(rf"\b{name}\b", inspect.getsource(pkgutil.resolve_name(module)))
 
 
 @pytest.mark.parametrize(

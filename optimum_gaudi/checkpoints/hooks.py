@@ -32,6 +32,10 @@ SCHEDULER = "scheduler.pt"
 class CheckpointHooks(_Trainer):
     _preemption: Preemption
 
+    @property
+    def _first_on_node(self) -> bool:
+        return self.args.local_process_index <= 0  # accelerate leaves it at -1 on some XLA devices
+
     # Saving
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
@@ -53,7 +57,7 @@ class CheckpointHooks(_Trainer):
     def _save_checkpoint(self, model: nn.Module, trial: Any) -> None:
         """Stock's own save, into a folder that gets its name only when it is whole."""
         args, save_model = self.args, self.save_model
-        staging = Staging(Path(self._get_output_dir(trial)), self.state.global_step, self.is_local_process_zero())
+        staging = Staging(Path(self._get_output_dir(trial)), self.state.global_step, self._first_on_node)
         with staging.writing():
             if staging.file_systems > 1 and not args.save_on_each_node:
                 say(f"The nodes do not share {staging.run_dir}. To resume from it, set save_on_each_node=True.")
@@ -114,7 +118,7 @@ class CheckpointHooks(_Trainer):
             wanted = {"true": True, "false": False}.get(wanted.lower(), wanted)
         folder = None
         if wanted:
-            folder = choose_checkpoint(Path(self.args.output_dir), wanted, self.is_local_process_zero())
+            folder = choose_checkpoint(Path(self.args.output_dir), wanted, self._first_on_node)
             self._check_fit(folder)
         try:
             return super().train(folder and str(folder), *positional, **keywords)

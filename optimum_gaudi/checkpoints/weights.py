@@ -36,14 +36,14 @@ def adapter_keys(model: nn.Module, outline: Tensors, **options: Any) -> dict[str
 
     names = {id(stand_in): name for name, stand_in in reversed(outline.items())}
     prefix = "base_model.model." if isinstance(model, PreTrainedModel) else ""
-    return {
-        adapter: {
-            prefix + key: names[id(value)]
-            for key, value in get_peft_model_state_dict(model, dict(outline), adapter, **options).items()
-            if id(value) in names
-        }
-        for adapter in model.peft_config
-    }
+    keys = {}
+    for adapter in model.peft_config:
+        try:
+            stored = get_peft_model_state_dict(model, dict(outline), adapter, **options)
+        except NotImplementedError:  # it needs the values, as AdaLoRA does to prune, so nothing is stored unchanged
+            stored = {}
+        keys[adapter] = {prefix + key: names[id(value)] for key, value in stored.items() if id(value) in names}
+    return keys
 
 
 def save_extra_weights(model: nn.Module, layout: Layout, folder: Path, leader: bool) -> None:

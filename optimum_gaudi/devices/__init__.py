@@ -4,7 +4,8 @@ from typing import Any
 
 from .host import Device
 from .hpu import Hpu
+from .xla import Xla
 
 
 def device_for(args: Any) -> Device:
-    return {"hpu": Hpu}.get(args.device.type, Device)(args)
+    return {"hpu": Hpu, "xla": Xla}.get(args.device.type, Device)(args)

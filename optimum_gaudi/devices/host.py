@@ -6,17 +6,20 @@ from typing import Any
 
 import psutil
 import torch
+from accelerate.data_loader import DataLoaderShard
 from accelerate.utils import send_to_device
 from torch import nn
 from transformers import PreTrainedModel
 from transformers.utils import is_torch_hpu_available
 
+from .. import ranks
 from ..compat.gaudi_config import GaudiConfig
 from ..fp8.emulation import Emulation
 from ..fp8.engine import Engine
 from ..fp8.layers import Fp8Layers
 from ..fp8.recipe import Recipe
 from ..messages import say
+from ..overrides import environment, override
 from ..structure import first_names, named_tensors, restore_ties
 
 FUSED_ATTENTION = "gaudi_fused_sdpa"
@@ -38,11 +41,17 @@ _HPU_OPTIONS = (
 
 class Device:
     compiles_per_shape = False
+    spmd = False  # whether one process drives all the devices
 
     def __init__(self, args: Any) -> None:
         self.args = args
         # accelerate numbers CPU ranks' devices, which FSDP takes for a mismatch.
         self.torch_device: torch.device = torch.device("cpu") if args.device.type == "cpu" else args.device
+
+    @property
+    def count(self) -> int:
+        """The devices of the whole job."""
+        return ranks.world_size()
 
     def check_arguments(self) -> None:
         """Refuse, or report, what this device cannot do."""
@@ -81,6 +90,9 @@ class Device:
             inner.set_attn_implementation(self.args.attn_implementation)
         return [f"{self.args.attn_implementation} attention"]
 
+    def adapt_checkpointing(self, model: nn.Module) -> None:
+        """Swap in the device's own activation checkpointing, if it needs that."""
+
     def capture_training(self, model: nn.Module) -> None:
         """Have the device replay recorded training steps, if that was asked for."""
 
@@ -88,6 +100,10 @@ class Device:
         return nullcontext()
 
     # A step
+
+    def keep_on_host(self, loader: Any) -> AbstractContextManager[Any]:
+        """Have a loader leave its batches on the host, where looking at them and reshaping them is free."""
+        return override(loader, "device", None) if isinstance(loader, DataLoaderShard) else nullcontext()
 
     def receive(self, batch: Any) -> Any:
         non_blocking = self.args.non_blocking_data_copy or self.args.accelerator_config.non_blocking
@@ -138,6 +154,14 @@ class Device:
             return torch.cuda.memory_allocated(), torch.cuda.max_memory_allocated(), total
         resident = psutil.Process().memory_info().rss
         return resident, max(resident, _peak_resident()), psutil.virtual_memory().total
+
+
+def turn_off_hub_kernels(model: nn.Module) -> None:
+    """They are on after from_pretrained, and model.train() raises when they meet a device that they do not know."""
+    for module in model.modules():
+        if isinstance(module, PreTrainedModel) and module.use_kernels:
+            with override(module, "_kernels_device", torch.device("cpu")), environment("USE_HUB_KERNELS", "1"):
+                module.reset_kernels()
 
 
 def outermost_pretrained(module: nn.Module) -> list[PreTrainedModel]:

@@ -10,7 +10,6 @@ from typing import Any
 
 import torch
 from torch import nn
-from transformers import PreTrainedModel
 
 from ..compat.gaudi_config import GaudiConfig
 from ..fp8.engine import Engine
@@ -18,9 +17,9 @@ from ..fp8.layers import Fp8Layers
 from ..fp8.recipe import Recipe
 from ..fp8.transformer_engine import TransformerEngine
 from ..messages import say
-from ..overrides import environment, override
+from ..overrides import override
 from ..structure import pretrained_model
-from .host import FUSED_ATTENTION, Device, Optimizer
+from .host import FUSED_ATTENTION, Device, Optimizer, turn_off_hub_kernels
 from .hpu_attention import Attention, install_attention
 from .hpu_kernels import fuse_rms_norms, portable_adamw
 
@@ -104,11 +103,7 @@ class Hpu(Device):
     # The model
 
     def admit(self, model: nn.Module) -> None:
-        for module in model.modules():
-            # Hub kernels are on after from_pretrained, and model.train() raises when they meet an HPU.
-            if isinstance(module, PreTrainedModel) and module.use_kernels:
-                with override(module, "_kernels_device", torch.device("cpu")), environment("USE_HUB_KERNELS", "1"):
-                    module.reset_kernels()
+        turn_off_hub_kernels(model)
 
     def fp8_engine(self, recipe: Recipe) -> Engine:
         card = torch.hpu.get_device_name()

@@ -54,6 +54,9 @@ class Layout:
         """Gives the device on which to try the model out."""
         return nullcontext(self.device.torch_device)
 
+    def finish_gradients(self) -> None:
+        """Called once per optimizer step, after its last backward pass."""
+
     def settle(self, model: nn.Module) -> None:
         """Drop weights that an evaluation left gathered."""
 
@@ -120,7 +123,7 @@ class ShardedLayout(Layout):
         return self.pieces[name].shape if name in self.pieces else tensor.shape
 
     def finish_gradients(self) -> None:
-        """Average the gradients that the sharding engine does not see. Called once per optimizer step."""
+        """Average the gradients that the sharding engine does not see."""
         whole = [parameter for name, parameter in self.trainable.items() if name not in self.pieces]
         for parameter in whole:
             unused = parameter.grad is None  # perhaps on this rank only

@@ -13,7 +13,7 @@ from safetensors import SafetensorError
 from torch import nn
 from transformers import AutoConfig, GenerationConfig, PreTrainedConfig, PreTrainedModel
 from transformers.integrations.deepspeed import set_hf_deepspeed_config, unset_hf_deepspeed_config
-from transformers.utils import is_torch_hpu_available
+from transformers.utils import is_torch_hpu_available, is_torch_xla_available
 
 from .. import ranks
 from ..structure import replace_tensors, unique_tensors
@@ -81,7 +81,11 @@ def _whole_parameters() -> Iterator[None]:
 
 
 def _on_cpu() -> bool:
-    return _plan.on_cpu if _plan else not (is_torch_hpu_available() or torch.accelerator.is_available())
+    return (
+        _plan.on_cpu
+        if _plan
+        else not (is_torch_hpu_available() or is_torch_xla_available() or torch.accelerator.is_available())
+    )
 
 
 def _skeleton(model_class: Any, name_or_path: Any, kwargs: dict[str, Any]) -> PreTrainedModel:
@@ -103,6 +107,10 @@ def _skeleton(model_class: Any, name_or_path: Any, kwargs: dict[str, Any]) -> Pr
         model = (model_class._from_config if concrete else model_class.from_config)(
             config, dtype=dtype, **remote, **rest
         )
+        # As in loading: every weight comes out trainable, and then a class's initialisation may freeze some again.
+        for weight in model.parameters():
+            weight.requires_grad_(weight.is_floating_point())
+        model.initialize_weights()
     # Real zeros, not meta tensors: resizing embeddings or adding adapters works on them as on any model.
     replace_tensors(model, {name: untouched_zeros(t.shape, t.dtype) for name, t in unique_tensors(model).items()})
     if model.can_generate():

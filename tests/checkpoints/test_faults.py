@@ -7,6 +7,7 @@ import resource
 import signal
 import sys
 import threading
+import time
 from contextlib import suppress
 
 import pytest
@@ -53,6 +54,8 @@ class Stages(hf.TrainerCallback):
         self.saving = state.global_step == 4
 
     def on_save(self, *args, **_):
+        if self.saving and self.fatal is not None:  # the ranks race to make folders, so a run can have a stage fewer
+            os.kill(os.getpid(), signal.SIGKILL)
         self.saving = False
 
 
@@ -79,15 +82,20 @@ def test_a_kill_at_each_stage_of_a_save(job, tmp_path, who, stride):
 
 
 class Timebomb(hf.TrainerCallback):
-    def __init__(self, seconds):
-        self.seconds = seconds
+    """Times one step with its save, and goes off after `share` of that time again, whatever the machine's speed."""
 
-    def on_train_begin(self, *args, **_):
-        threading.Timer(self.seconds, os.kill, (os.getpid(), signal.SIGKILL)).start()
+    def __init__(self, share):
+        self.share, self.times = share, []
+
+    def on_step_begin(self, *args, **_):
+        self.times.append(time.monotonic())
+        if len(self.times) == 2:
+            seconds = self.share * (self.times[1] - self.times[0])
+            threading.Timer(seconds, os.kill, (os.getpid(), signal.SIGKILL)).start()
 
 
-def _train_with_timebomb(job, resume, victim, seconds):
-    return train(job, resume=resume, callbacks=[Timebomb(seconds)] * (ranks.rank() == victim))
+def _train_with_timebomb(job, resume, victim, share):
+    return train(job, resume=resume, callbacks=[Timebomb(share)] * (ranks.rank() == victim))
 
 
 @pytest.mark.slow
@@ -95,16 +103,14 @@ def _train_with_timebomb(job, resume, victim, seconds):
 def test_fifty_kills_at_random_moments(job, tmp_path):
     rng = random.Random(0)
     run = job(fsdp=True, fp8=True, config={"attention_dropout": 0.1})
-    unbroken = on_ranks(2, train, run.but(max_steps=200), deadline=600)[0]
-    run, during_saves = saving(run, tmp_path, save_steps=1, max_steps=200), 0
+    unbroken = on_ranks(2, train, run.but(max_steps=300), deadline=600)[0]
+    run, during_saves = saving(run, tmp_path, save_steps=1, max_steps=300), 0
     for _ in range(50):
         resume = any(tmp_path.glob("checkpoint-*"))
         with pytest.raises(RanksFailed, match=r"died|Connection|could not be saved"):
-            on_ranks(
-                2, _train_with_timebomb, run, resume, rng.randrange(2), rng.uniform(0, 0.5), grace=rng.choice([0, 0.3])
-            )
+            on_ranks(2, _train_with_timebomb, run, resume, rng.randrange(2), rng.random(), grace=rng.choice([0, 0.3]))
         during_saves += (tmp_path / "_incomplete").exists()
-        assert any(tmp_path.glob("checkpoint-*")) or not resume
+        assert any(tmp_path.glob("checkpoint-*"))
     assert on_ranks(2, train, run.but(save_strategy="no"), resume=True, deadline=600)[0] == unbroken
     print(f"{during_saves} of 50 kills left a save unfinished")
 

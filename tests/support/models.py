@@ -30,6 +30,7 @@ KINDS = {
     "untied": ("AutoModelForCausalLM", "llama", DECODER, "causal"),
     "gpt2": ("AutoModelForCausalLM", "gpt2", GPT2, "causal"),
     "mixtral": ("AutoModelForCausalLM", "mixtral", DECODER | {"num_local_experts": 3}, "causal"),
+    "gemma": ("AutoModelForCausalLM", "gemma", DECODER | {"head_dim": 8}, "causal"),
     "qwen3": ("AutoModelForCausalLM", "qwen3", DECODER | {"head_dim": 8}, "causal"),
     "phi3": ("AutoModelForCausalLM", "phi3", DECODER, "causal"),
     "neox": ("AutoModelForCausalLM", "gpt_neox", DECODER, "causal"),

@@ -28,6 +28,7 @@ def free_port():
 
 def _run_rank(pipe, environment, function, args, kwargs):
     os.environ.update(environment)
+    multiprocessing.set_start_method("fork", force=True)  # as in a real rank; for data loader workers
     try:
         outcome = (True, function(*args, **kwargs))
     except BaseException:

@@ -63,6 +63,23 @@ def device(device):
     return contextlib.nullcontext()
 
 
+_dynamic_shapes = False
+
+
+def enable_dynamic_shape():
+    global _dynamic_shapes
+    _dynamic_shapes = True
+
+
+def disable_dynamic_shape():
+    global _dynamic_shapes
+    _dynamic_shapes = False
+
+
+def get_dynamic_shape_status():
+    return _dynamic_shapes
+
+
 def synchronize():
     torch._C._accelerator_synchronizeDevice(0)
 
