@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.distributed.tensor import DTensor
 
 from . import ranks
 from .compilation import compile_model
@@ -21,9 +22,9 @@ from .sharding.layout import Layout, ShardedLayout
 from .sharding.options import fsdp_options
 from .sharding.pretrained import claim_placeholders
 from .sharding.spmd import Spmd
-from .sharding.transfer import dtype_name
 from .sharding.zero import Zero
 from .structure import whole_shape
+from .tensors import dtype_name
 
 
 @dataclass
@@ -46,6 +47,7 @@ def choose_layout(args: Any, device: Device) -> Layout:
 
 def prepare(model: nn.Module, args: Any, device: Device, layout: Layout, accelerator: Any) -> Prepared:
     """The user's adapters are already on the model, and the optimizer is built afterwards."""
+    _refuse_sharded_model(model)
     placeholders = claim_placeholders(model)
     weights = _main_dtype(model)
     device.admit(model)
@@ -76,6 +78,14 @@ def prepare(model: nn.Module, args: Any, device: Device, layout: Layout, acceler
     }
     say("Set-up:" + "".join(f"\n  {topic + ':':<11}{value}" for topic, value in summary.items()))
     return Prepared(model, root, fp8)
+
+
+def _refuse_sharded_model(model: nn.Module) -> None:
+    if any(isinstance(weight, DTensor) or hasattr(weight, "_fsdp_flattened") for weight in model.parameters()):
+        raise ValueError(
+            f"This {type(model).__name__} is sharded already, by an earlier trainer or by from_pretrained's "
+            "distributed_config. Use that trainer again, or load the model afresh and pass fsdp=True."
+        )
 
 
 def _main_dtype(model: nn.Module) -> str:

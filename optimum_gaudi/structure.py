@@ -89,10 +89,7 @@ def replace_tensors(model: nn.Module, replacements: dict[str, torch.Tensor]) -> 
         name: nn.Parameter(new, tensors[name].requires_grad) if isinstance(tensors[name], nn.Parameter) else new
         for name, new in replacements.items()
     }
-    for name, first in first_names(tensors).items():
-        if first in wrapped:
-            owner, _, attribute = name.rpartition(".")
-            setattr(model.get_submodule(owner), attribute, wrapped[first])
+    set_tensors(model, {name: wrapped[first] for name, first in first_names(tensors).items() if first in wrapped})
 
 
 def whole_shape(tensor: torch.Tensor) -> torch.Size:
@@ -103,10 +100,7 @@ def whole_shape(tensor: torch.Tensor) -> torch.Size:
 def restore_ties(model: nn.Module, ties: dict[str, str]) -> None:
     """Tie again what a move between devices pulled apart. `ties` is `first_names` from before the move."""
     tensors = named_tensors(model)
-    for name, first in ties.items():
-        if tensors[name] is not tensors[first]:
-            owner, _, attribute = name.rpartition(".")
-            setattr(model.get_submodule(owner), attribute, tensors[first])
+    set_tensors(model, {name: tensors[first] for name, first in ties.items() if tensors[name] is not tensors[first]})
 
 
 def run_with_weights(module: nn.Module, inputs: torch.Tensor, **weights: torch.Tensor) -> torch.Tensor | None:
@@ -130,8 +124,8 @@ def _call_stand_in(module: nn.Module, *inputs: torch.Tensor, **named: torch.Tens
     return module._stand_in(*inputs, *named.values())
 
 
-def restore_tensors(model: nn.Module, tensors: dict[str, torch.Tensor]) -> None:
-    """Put these very tensors back under their names."""
+def set_tensors(model: nn.Module, tensors: dict[str, torch.Tensor]) -> None:
+    """Put these very tensors under their names."""
     for name, tensor in tensors.items():
         owner, _, attribute = name.rpartition(".")
         setattr(model.get_submodule(owner), attribute, tensor)

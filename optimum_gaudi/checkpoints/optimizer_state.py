@@ -18,8 +18,8 @@ from torch.distributed.checkpoint.planner_helpers import create_read_items_for_c
 from .. import ranks
 from ..sharding.layout import Layout, ShardedLayout
 from ..sharding.pieces import Piece, chunk_span, local
-from ..sharding.transfer import dtype_name
 from ..structure import unique_tensors
+from ..tensors import dtype_name
 from .trees import load_tree, save_tree
 
 SHARDS = "optimizer_shards"

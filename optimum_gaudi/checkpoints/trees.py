@@ -9,6 +9,8 @@ import torch
 from safetensors import safe_open
 from safetensors.torch import save_file
 
+from ..tensors import dtype_name
+
 _SEQUENCES: dict[str, Any] = {"list": list, "tuple": tuple, "deque": deque}
 
 
@@ -23,7 +25,7 @@ def save_tree(tree: Any, path: Path) -> None:
         if isinstance(value, dict):
             return {"dict": [[encode(key), encode(item)] for key, item in value.items()]}
         if isinstance(value, torch.dtype):
-            return {"dtype": str(value).removeprefix("torch.")}
+            return {"dtype": dtype_name(value)}
         for name, kind in _SEQUENCES.items():
             if isinstance(value, kind):
                 return {name: [encode(item) for item in value]}

@@ -40,6 +40,7 @@ class Hpu(Device):
         self.config = GaudiConfig()
         self._attention: Attention | None = None
         self._graphs: dict[nn.Module, Any] = {}
+        self._said_why_no_graphs = False
         self._kernels: dict[str, Any] = {}
 
     def check_arguments(self) -> None:
@@ -156,10 +157,10 @@ class Hpu(Device):
         if not self.args.use_hpu_graphs_for_inference:
             yield
         elif sharded or getattr(self.args, "predict_with_generate", False):
-            if self._graphs.setdefault(model, True):
+            if not self._said_why_no_graphs:
                 reason = "weights are gathered layer by layer" if sharded else "each generated token has a new shape"
                 say(f"use_hpu_graphs_for_inference is not applied: {reason}, which a replayed graph cannot follow.")
-                self._graphs[model] = False
+                self._said_why_no_graphs = True
             yield
         else:
             # The bridge replaces forward for good. Training must not run through it, so it is only lent.

@@ -9,9 +9,9 @@ from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedM
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
 
-from ..fp8.emulation import compute_dtype
 from ..fp8.layers import Fp8Layers
 from ..fp8.transformer_engine import Fp8Attention
+from ..tensors import additive_mask, compute_dtype
 from .host import FUSED_ATTENTION, outermost_pretrained
 
 UNFUSED_ATTENTION = "gaudi_sdpa"
@@ -87,11 +87,7 @@ class Attention:
 
 
 def _additive(mask: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-    """Finite, so that a row of padding that may attend to nothing does not become NaN."""
-    lowest = torch.finfo(dtype).min
-    if mask.dtype == torch.bool:
-        return torch.zeros_like(mask, dtype=dtype).masked_fill_(~mask, lowest)
-    return mask.to(dtype).clamp(min=lowest)
+    return additive_mask(mask, dtype) if mask.dtype == torch.bool else mask.to(dtype).clamp(min=torch.finfo(dtype).min)
 
 
 def install_attention(model: nn.Module, attention: Attention, insist: bool) -> Attention | None:

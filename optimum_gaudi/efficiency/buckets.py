@@ -21,10 +21,6 @@ def ladder() -> Iterator[int]:
         yield from (2**power, 3 * 2 ** (power - 1))
 
 
-def round_up(size: int, multiple: int) -> int:
-    return -(-size // multiple) * multiple
-
-
 @dataclass(frozen=True)
 class Buckets:
     lengths: Sequence[int]  # the user's; beyond them, and without them, the automatic ones hold

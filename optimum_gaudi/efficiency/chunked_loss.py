@@ -12,8 +12,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..fp8.emulation import compute_dtype
 from ..overrides import override
+from ..tensors import compute_dtype
 from .buckets import IGNORED
 
 # Logits at a time: within reach of a CPU's caches, and enough to keep an accelerator busy.

@@ -5,9 +5,11 @@ from typing import NamedTuple
 
 import torch
 
+from ..tensors import additive_mask
 from .buckets import IGNORED, Batch, Buckets, ladder
 
 _PREFERRED_WIDTH = 512  # short examples share rows of this width, so that most batches differ in rows only
+_SEGMENTS = "optimum_gaudi_segments"
 
 
 class Example(NamedTuple):
@@ -83,7 +85,7 @@ def _longest_first(examples: list[Example]) -> list[Example]:
 
 
 def pack(batch: Batch, arrangement: Arrangement, restart_positions: bool = True) -> Batch:
-    """The packed batch. `segments` numbers the examples of a row, and becomes the mask on the device."""
+    """The packed batch. The segments number the examples of a row, and become the mask on the device."""
     shape, first = (len(arrangement.rows), arrangement.width), arrangement.rows[0][0]
     tokens = batch["input_ids"].new_full(shape, int(batch["input_ids"][first.row, first.start]))
     labels = batch["labels"].new_full(shape, IGNORED)
@@ -97,19 +99,17 @@ def pack(batch: Batch, arrangement: Arrangement, restart_positions: bool = True)
             positions[row, begin:end] = torch.arange(length) + (0 if restart_positions else start)
             segments[row, begin:end] = number
             begin = end
-    return {"input_ids": tokens, "labels": labels, "position_ids": positions, "segments": segments}
+    return {"input_ids": tokens, "labels": labels, "position_ids": positions, _SEGMENTS: segments}
 
 
 def with_mask(batch: Batch, additive_dtype: torch.dtype | None) -> Batch:
-    """Turn `segments` into a causal mask within each example, where the batch is and without reading it back."""
-    if "segments" not in batch:
+    """Turn the segments into a causal mask within each example, where the batch is and without reading it back."""
+    if _SEGMENTS not in batch:
         return batch
     batch = dict(batch)
-    segments = batch.pop("segments")
+    segments = batch.pop(_SEGMENTS)
     columns = torch.arange(segments.shape[1], device=segments.device)
     allowed = ((segments[:, :, None] == segments[:, None, :]) & (columns[:, None] >= columns))[:, None]
     if additive_dtype is not None:
-        allowed = torch.zeros_like(allowed, dtype=additive_dtype).masked_fill_(
-            ~allowed, torch.finfo(additive_dtype).min
-        )
+        allowed = additive_mask(allowed, additive_dtype)
     return batch | {"attention_mask": allowed, "use_cache": False}

@@ -16,7 +16,8 @@ from ..devices import Device
 from ..messages import say
 from ..sharding.layout import Layout
 from ..structure import pretrained_model
-from .buckets import Batch, Buckets, Extent, extent_of, pad, round_up
+from ..tensors import round_up
+from .buckets import Batch, Buckets, Extent, extent_of, pad
 from .chunked_loss import chunked_loss, labelled_positions
 from .packing import UnpackableError, bucketed, find_examples, pack, tightest, with_mask
 from .probe import Probe, UnprovenError
@@ -42,7 +43,8 @@ class Shortcuts:
         takes_boolean_masks = self.inner is None or "sdpa" in str(getattr(self.config, "_attn_implementation", ""))
         self.probe = Probe(model, root, device, layout, None if takes_boolean_masks else cast(Any, self.inner).dtype)
         self.verdicts: dict[str, str] = {}
-        self.packs, self.restart_after_left_padding = False, None
+        self.packs = False
+        self.restart_after_left_padding: bool | None = None  # None: such batches are not packed
         self.chunking: Any = None
         self.reach, self.reach_setting = length_limit(self.inner, reach=True)
         self._paddings: dict[Any, Padding | None] = {}
@@ -94,7 +96,7 @@ class Shortcuts:
         if name == "skip_padding":
             # Buckets change the shapes, and with them dropout's masks, anyway.
             insisted = bool(self.args.skip_padding or self.buckets)
-            self.restart_after_left_padding = prove_packing(self.probe, self.inner, insisted)  # type: ignore[assignment]
+            self.restart_after_left_padding = prove_packing(self.probe, self.inner, insisted)
             self.packs = True
         elif self.args.use_hpu_graphs_for_training or self.args.use_liger_kernel:
             raise UnprovenError("HPU graphs for training and Liger kernels run the head themselves")

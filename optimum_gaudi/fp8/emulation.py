@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from ..tensors import compute_dtype
 from .engine import Engine, Kernel
 from .recipe import E4M3_LIMITS, E5M2_LIMIT, Recipe
 
@@ -15,11 +16,6 @@ INPUT, WEIGHT, GRADIENT = range(3)
 def largest_magnitude(tensor: torch.Tensor) -> torch.Tensor:
     low, high = torch.aminmax(tensor.detach())
     return torch.maximum(-low, high).float()
-
-
-def compute_dtype(inputs: torch.Tensor) -> torch.dtype:
-    device = inputs.device.type
-    return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else inputs.dtype
 
 
 def to_fp8(tensor: torch.Tensor, scale: torch.Tensor, dtype: torch.dtype, limit: float) -> torch.Tensor:

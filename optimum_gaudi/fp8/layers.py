@@ -9,7 +9,8 @@ from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 from ..structure import replace_forward, whole_shape
-from .emulation import GRADIENT, INPUT, WEIGHT, compute_dtype, largest_magnitude
+from ..tensors import compute_dtype
+from .emulation import GRADIENT, INPUT, WEIGHT, largest_magnitude
 from .engine import Engine
 from .recipe import Recipe
 from .selection import select_layers

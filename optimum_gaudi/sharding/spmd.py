@@ -12,7 +12,7 @@ from accelerate.utils import recursively_apply
 from torch import nn
 
 from ..messages import say
-from ..structure import base_layer, find_blocks, named_tensors, replace_tensors, restore_tensors, unique_tensors
+from ..structure import base_layer, find_blocks, named_tensors, replace_tensors, set_tensors, unique_tensors
 from .layout import Layout
 from .options import fsdp_options
 from .tensor_plan import OUTPUTS, read_plan
@@ -103,11 +103,11 @@ class Spmd(Layout):
     def probing(self, model: nn.Module) -> Iterator[torch.device]:
         """With the weights as they were loaded: on the device, each probe would compile the whole model."""
         live = named_tensors(model)
-        restore_tensors(model, self._on_host)
+        set_tensors(model, self._on_host)
         try:
             yield torch.device("cpu")
         finally:
-            restore_tensors(model, live)
+            set_tensors(model, live)
 
     def write(self, name: str, target: torch.Tensor, whole: torch.Tensor) -> None:
         with torch.no_grad():

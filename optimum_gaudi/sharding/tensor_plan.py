@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from torch import nn
 
 from ..structure import base_layer, find_blocks, pretrained_model
+from ..tensors import round_up
 
 OUTPUTS, INPUTS = 0, 1  # the dimensions of a linear layer's weight
 _PAIRED = {"colwise": OUTPUTS, "unit_colwise": OUTPUTS, "rowwise": INPUTS, "unit_rowwise": INPUTS}
@@ -44,7 +45,7 @@ def read_plan(model: nn.Module, parts: int) -> TensorPlan:
         for layer, style in linear.items():
             if style in _ALONE:
                 size = base_layer(layer).weight.shape[_ALONE[style]]
-                plan.cuts[layer] = Cut(_ALONE[style], size, _round_up(size, parts), alone=True)
+                plan.cuts[layer] = Cut(_ALONE[style], size, round_up(size, parts), alone=True)
         paired = {layer: _PAIRED[style] for layer, style in linear.items() if style in _PAIRED}
         inside = [module for module, style in members.items() if style == _INSIDE]
         if cuts := _cut_together(parent, paired, inside, parts):
@@ -76,9 +77,5 @@ def _cut_together(
         units = parent.config.num_attention_heads
     if not units or any(size % units for size in sizes.values()):
         return {}
-    padded = _round_up(units, parts)
+    padded = round_up(units, parts)
     return {layer: Cut(layers[layer], size, size // units * padded, alone=False) for layer, size in sizes.items()}
-
-
-def _round_up(size: int, parts: int) -> int:
-    return -(-size // parts) * parts

@@ -11,11 +11,8 @@ from transformers.utils.logging import tqdm
 from .. import ranks
 from ..messages import say
 from ..structure import first_names, named_tensors, pretrained_model, whole_shape
+from ..tensors import dtype_name
 from .host_memory import is_private
-
-
-def dtype_name(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")
 
 
 def agree_on_model(model: nn.Module) -> dict[str, torch.dtype]:

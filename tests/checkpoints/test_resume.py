@@ -1,6 +1,7 @@
 import json
 import os
 import shutil
+from dataclasses import dataclass
 from pathlib import Path
 
 import pytest
@@ -8,13 +9,13 @@ import torch
 import transformers as hf
 from safetensors.torch import load_file
 
-from optimum_gaudi import ranks
+from optimum_gaudi import GaudiTrainingArguments, ranks
 from optimum_gaudi.checkpoints import export
 
 from ..support.layouts import layout
 from ..support.memory import anonymous_peak, needs_linux
 from ..support.ranks import RanksFailed, on_ranks
-from ..support.runs import Job, assert_same_run, oracle, train
+from ..support.runs import DEFAULTS, Job, assert_same_run, oracle, train
 
 FIXTURE = Path(__file__).parent / "format_1"
 
@@ -223,3 +224,21 @@ def test_a_large_export_is_never_whole_in_memory(job, tmp_path):
     saved = {key: value for file in files for key, value in load_file(file).items()}
     torch.testing.assert_close(saved, load_file(f"{run.folder}/model.safetensors"), atol=0, rtol=0)
     assert not list(tmp_path.glob(".scratch*"))
+
+
+@dataclass
+class Arguments(GaudiTrainingArguments):
+    note: str = "a script's own field"
+
+
+def _with_own_arguments(job, resume=None):
+    settings = DEFAULTS | job.args
+    return train(job, args=Arguments(per_device_train_batch_size=3, **settings), resume=resume)
+
+
+def test_zero2_with_subclassed_arguments(job, tmp_path):
+    run = saving(job(**layout("zero2")[1]), tmp_path)
+    unbroken = on_ranks(2, _with_own_arguments, run)
+    _, report = hf.AutoModelForCausalLM.from_pretrained(tmp_path / "checkpoint-2", output_loading_info=True)
+    assert not any(report.values())
+    assert on_ranks(2, _with_own_arguments, run, str(tmp_path / "checkpoint-2")) == unbroken

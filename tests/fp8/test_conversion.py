@@ -126,3 +126,16 @@ def test_a_batch_with_no_labels_measures_nothing(job):
 
 def test_bf16_autocast(job):
     assert train(job(fp8=True, bf16=True)).losses == pytest.approx(oracle(job()).losses, rel=0.03)
+
+
+def test_an_adapter_trained_in_fp8_loads_and_merges_in_stock_peft(job, tmp_path):
+    from peft import PeftModel
+
+    trainer = job(lora=True, fp8=True).trainer()
+    trainer.train()
+    trainer.save_model(tmp_path)
+    base, tokens = hf.AutoModelForCausalLM.from_pretrained(job().folder), torch.tensor([[5, 6, 7]])
+    untrained = base(tokens).logits
+    stock = PeftModel.from_pretrained(base, tmp_path).merge_and_unload()(tokens).logits
+    torch.testing.assert_close(trainer.model.cpu().merge_and_unload()(tokens).logits, stock)
+    assert not torch.allclose(stock, untrained, atol=1e-3)

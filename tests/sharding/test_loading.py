@@ -144,3 +144,17 @@ def test_peak_memory_is_the_shard_and_little_more(job, name, loading):
     in_fp32 = 2 * os.path.getsize(f"{run.folder}/model.safetensors") / 2**20  # about 400
     for peak in on_ranks(count, _peak_while_loading, run, **loading):
         assert in_fp32 / 2 - 20 < peak < in_fp32 / 2 + 2 * 4 + 100
+
+
+def _two_trainers(job):
+    os.environ["FSDP_CPU_RAM_EFFICIENT_LOADING"] = "true"
+    first = job.trainer()
+    first.evaluate()
+    with pytest.raises(ValueError, match="sharded already"):
+        job.trainer(model=first.model).evaluate()
+    return os.environ["FSDP_CPU_RAM_EFFICIENT_LOADING"]
+
+
+@pytest.mark.parametrize("name", ["fsdp1", "fsdp2"])
+def test_a_model_is_sharded_once_and_an_exported_switch_stays(job, name):
+    assert on_ranks(2, _two_trainers, job(**layout(name)[1])) == ["true", "true"]
