@@ -1,6 +1,7 @@
 """`torch.compile`, block by block and for static shapes, so that one graph serves every layer of a kind."""
 
 from contextlib import AbstractContextManager, nullcontext
+from types import MethodType
 from typing import Any
 
 import torch
@@ -15,12 +16,15 @@ def compile_model(model: nn.Module, args: Any) -> str:
     """Compiles `forward` alone, so sharding hooks stay outside the graphs and no key gains a prefix."""
     blocks = find_blocks(model) if args.use_regional_compilation is not False else []
     for module in blocks or [model]:
-        module.forward = torch.compile(
-            module.forward,
+        # The function, bound again afterwards, so that a deep copy of the model runs its own weights.
+        function = getattr(module.forward, "__func__", None)
+        compiled = torch.compile(
+            function or module.forward,
             backend=args.torch_compile_backend,
             mode=args.torch_compile_mode,
             dynamic=bool(args.compile_dynamic),
         )
+        module.forward = MethodType(compiled, module) if function else compiled
     return f"{f'{len(blocks)} blocks' if blocks else 'the model'} compiled with {args.torch_compile_backend}"
 
 

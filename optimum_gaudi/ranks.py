@@ -10,12 +10,16 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from datetime import timedelta
 from itertools import count
+from threading import Timer
 from typing import Any
 
 import torch.distributed as dist
 
+from .messages import logger
+
 _rounds = count()
 _FAILURE_GRACE = timedelta(seconds=5)
+_PATIENCE_SECONDS = 30
 
 
 class RankError(RuntimeError):
@@ -78,6 +82,17 @@ def exchange(value: Any = None) -> list[Any]:
     except dist.DistError as error:
         raise RankError(f"Rank {rank()} lost contact with another rank; see that rank's output. {error}") from error
     return values
+
+
+def meet(action: str) -> None:
+    """Wait for all ranks, and say why if that takes long."""
+    hint = f"[optimum_gaudi] Rank {rank()} is waiting in {action}, which must be called on every rank."
+    reminder = Timer(_PATIENCE_SECONDS, logger.warning, [hint])
+    reminder.start()
+    try:
+        exchange()
+    finally:
+        reminder.cancel()
 
 
 def from_rank_zero(value: Any) -> Any:

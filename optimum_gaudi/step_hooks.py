@@ -96,11 +96,14 @@ class StepHooks(_Trainer):
     ) -> Any:
         replicas = ranks.world_size() // self.get_tp_size()
         if replicas == 1 or num_items_in_batch is None or not self.args.average_tokens_across_devices:
-            return super().compute_loss(model, inputs, return_outputs, num_items_in_batch)
+            return super().compute_loss(
+                model, inputs, return_outputs=return_outputs, num_items_in_batch=num_items_in_batch
+            )
         # Stock multiplies the loss by the ranks, which is wrong for a loss that ignores the item count (classifiers,
         # auxiliary losses). Dividing the count has the same effect where it is used, and none where it is not.
         with override(self.args, "average_tokens_across_devices", False):
-            return super().compute_loss(model, inputs, return_outputs, num_items_in_batch / replicas)
+            share = num_items_in_batch / replicas
+            return super().compute_loss(model, inputs, return_outputs=return_outputs, num_items_in_batch=share)
 
     def _clip_grad_norm(self, model: nn.Module) -> Any:
         if isinstance(self._layout, ShardedLayout):

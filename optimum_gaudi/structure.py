@@ -124,6 +124,9 @@ def _call_stand_in(module: nn.Module, *inputs: torch.Tensor, **named: torch.Tens
     return module._stand_in(*inputs, *named.values())
 
 
+_call_stand_in.__name__ = "forward"  # a pickled method is looked up by name, so a loaded model gets the class's own
+
+
 def set_tensors(model: nn.Module, tensors: dict[str, torch.Tensor]) -> None:
     """Put these very tensors under their names."""
     for name, tensor in tensors.items():

@@ -1,5 +1,6 @@
 """The Trainer subclasses: short hooks into stock Trainer's own loop."""
 
+import re
 from contextlib import ExitStack, nullcontext
 from functools import partial
 from typing import Any
@@ -27,6 +28,7 @@ from .throughput import Throughput
 from .training_args import adopt
 
 _MEMORY_KEYS = ("memory_allocated (GB)", "max_memory_allocated (GB)", "total_memory_available (GB)")
+_NEED_WHOLE_MATRICES = re.compile("adafactor|apollo|galore|lamb$|lars$|lomo|muon|shampoo|soap", re.IGNORECASE)
 
 
 class GaudiTrainerMixin(StepHooks, CheckpointHooks):
@@ -110,9 +112,10 @@ class GaudiTrainerMixin(StepHooks, CheckpointHooks):
 
     def _prepare_for_training(self, max_steps: int, train_dataloader: Any, resume_from_checkpoint: Any) -> Any:
         if fp8 := self._prepare_model().fp8:
-            fp8.engine.adapt_checkpointing(self.model)
+            fp8.attach(self.model)
         self._device.adapt_checkpointing(self.model)
         self._layout.settle(self.model)
+        self._layout.check_unchanged(self.model)
         if not self._layout.sharded and self.model_wrapped is self.model and ranks.world_size() > 1:
             # An earlier evaluation marked the model as prepared, and accelerate would then skip DDP.
             vars(self.model).pop("_is_accelerate_prepared", None)
@@ -140,7 +143,16 @@ class GaudiTrainerMixin(StepHooks, CheckpointHooks):
             stock = self.get_optimizer_cls_and_kwargs(self.args, self.model)
             chosen = self._device.adamw(stock, self._trainable(), self._layout.sharded)
         with override(self, "optimizer_cls_and_kwargs", chosen):
-            return super().create_optimizer(*positional, **keywords)
+            optimizer = super().create_optimizer(*positional, **keywords)
+        kind = type(getattr(optimizer, "optimizer", optimizer))
+        if isinstance(self._layout, ShardedLayout) and _NEED_WHOLE_MATRICES.search(
+            f"{kind.__module__}.{kind.__name__}"
+        ):
+            raise ValueError(
+                f"{kind.__name__} does not go with fsdp: it works on whole matrices, and each rank holds a piece. "
+                "Use an element-wise optimizer such as adamw_torch, or train without fsdp."
+            )
+        return optimizer
 
     # Evaluation and logs
 

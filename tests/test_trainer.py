@@ -1,3 +1,4 @@
+import copy
 import subprocess
 import sys
 import time
@@ -55,7 +56,7 @@ def test_callbacks_and_predictions_equal_stock(job):
 
 
 class OwnLoss:
-    def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
+    def compute_loss(self, model, inputs, return_outputs=False, **kwargs):
         outputs = model(**inputs)
         return outputs.loss + (outputs.logits.square().mean(-1) * inputs["attention_mask"]).mean()
 
@@ -187,3 +188,28 @@ def test_every_public_name_loads_and_the_package_alone_needs_no_torch():
     assert all(getattr(optimum_gaudi, name).__name__ == name for name in optimum_gaudi.__all__)
     check = "import sys, optimum_gaudi.cli.spawn; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", check], timeout=60).returncode == 0
+
+
+@pytest.mark.parametrize("args", [{"fp8": True}, {"torch_compile_backend": "eager"}])
+def test_copies_of_a_trained_model_stand_alone(job, tmp_path, args):
+    trainer = job(max_steps=2, **args).trainer()
+    trainer.train()
+    model, tokens = trainer.model, torch.tensor([[5, 6, 7]], device=trainer.args.device)
+    with torch.no_grad(), torch.compiler.set_stance("force_eager"):
+        expected, twin = model(tokens).logits, copy.deepcopy(model)
+        torch.save(model.cpu(), tmp_path / "model.pt")
+        for weight in model.parameters():
+            weight.zero_()
+        torch.testing.assert_close(twin(tokens).logits, expected)
+        torch.testing.assert_close(
+            torch.load(tmp_path / "model.pt", weights_only=False)(tokens.cpu()).logits, expected.cpu()
+        )
+
+
+def test_a_trainer_keeps_its_fp8_after_another_has_used_the_model(job):
+    first = job(fp8=True, max_steps=2).trainer()
+    first.train()
+    job(fp8=True, max_steps=1).trainer(model=first.model).train()
+    before = repr(first._prepared.fp8.state())
+    first.train()
+    assert repr(first._prepared.fp8.state()) != before

@@ -42,6 +42,7 @@ class CheckpointHooks(_Trainer):
         if not self._layout.sharded:
             super().save_model(output_dir, _internal_call)
             return
+        ranks.meet("save_model")
         self._prepare_model()
         folder = Path(output_dir or self.args.output_dir)
         with exporting(self.model, self._layout, folder, keep=self.args.should_save) as state_dict, ranks.together():

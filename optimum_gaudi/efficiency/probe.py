@@ -103,4 +103,12 @@ class Probe:
         failures = [found for theirs in ranks.exchange(failure) for found in theirs]
         if failures or not isinstance(outputs, Mapping):
             raise UnprovenError(failures[0] if failures else "the model returns no named outputs")
-        return {key: value.float().cpu() for key, value in outputs.items() if isinstance(value, torch.Tensor)}
+        return dict(_named_tensors(dict(outputs)))
+
+
+def _named_tensors(value: Any, name: str = "") -> Iterator[tuple[str, torch.Tensor]]:
+    if isinstance(value, torch.Tensor):
+        yield name.removeprefix("."), value.float().cpu()
+    elif isinstance(value, Mapping | list | tuple):
+        for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
+            yield from _named_tensors(item, f"{name}.{key}")

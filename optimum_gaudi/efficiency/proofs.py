@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 from transformers import PreTrainedModel
+from transformers.loss.loss_utils import ForCausalLMLoss
 
 from ..structure import pretrained_model
 from .buckets import IGNORED, Batch, Extent, pad
@@ -77,15 +78,25 @@ def _agree(probe: Probe, batch: Batch, plain: Outputs, packed: Outputs) -> bool:
     return probe.same(plain["logits"][real], packed["logits"][0, :-1]) and probe.same(plain["loss"], packed["loss"])
 
 
+def _require_stock_loss(model: PreTrainedModel) -> None:
+    """A probe sees few tokens, so it would miss a weight on one of them, or a small extra term."""
+    require(vars(model).get("_loss_function", ForCausalLMLoss) is ForCausalLMLoss, "it has its own loss_function")
+
+
 def prove_packing(probe: Probe, model: PreTrainedModel, other_dropout_is_fine: bool) -> bool | None:
     """Whether positions restart in left-padded batches; None if these cannot be packed."""
+    _require_stock_loss(model)
+    trusted = (
+        probe.exact or probe.device.args.skip_padding or type(model).forward.__module__.startswith("transformers.")
+    )
+    require(trusted, "its own forward cannot be checked finely in 16 bits (skip_padding=True accepts that)")
     layers = (nn.Conv1d, nn.modules.batchnorm._BatchNorm)
     text = model.get_decoder() if model.config.get_text_config() is not model.config else model
     require(not any(isinstance(m, layers) for m in text.modules()), "it has layers that mix neighbouring positions")
     auxiliary = getattr(model.config.get_text_config(), "output_router_logits", False)
     require(not auxiliary, "its auxiliary loss depends on how the batch is laid out")
     batch = _sample(model)
-    probe.root.train()
+    probe.root.train(not probe.device.args.use_hpu_graphs_for_training)  # they would record the probe
     plain, drawn = probe.run(batch), probe.random_state_after
     packed = probe.run(_one_row(batch), "it does not take a packed row's mask and positions")
     try:
@@ -113,6 +124,8 @@ def prove_packing(probe: Probe, model: PreTrainedModel, other_dropout_is_fine: b
 
 
 def prove_chunked_loss(probe: Probe, model: PreTrainedModel) -> tuple[nn.Linear, LogitRule]:
+    _require_stock_loss(model)
+    require(model.loss_function is ForCausalLMLoss, "its loss is not plain cross-entropy")
     head = model.get_output_embeddings()
     if hasattr(head, "modules_to_save") and len(head.active_adapters) == 1:  # PEFT's trained copy
         head = head.modules_to_save[head.active_adapters[0]]
@@ -186,7 +199,8 @@ def prove_padding(probe: Probe, model: nn.Module, batch: Batch, whole: Extent, p
     probe.root.eval()
     plain, reason = probe.run(batch), UnprovenError("the batch has nothing to pad")
     labels = batch.get("labels")
-    can_ignore_rows = labels is None or not labels.is_floating_point()
+    # With one row, a filler row is its twin, and would change no average.
+    can_ignore_rows = extent.rows > 1 and (labels is None or not labels.is_floating_point())
     for rows, lengths in ((True, True), (False, True), (True, False)):
         growth = Extent(int(rows), more * lengths * bool(extent.source), 5 * lengths * bool(extent.target))
         if (rows and not can_ignore_rows) or (lengths and not any(growth[1:])):
@@ -210,8 +224,10 @@ def _try_padding(
             added = torch.arange(output.shape[1], device=output.device) >= extent.source
             return output + added[:, None] * torch.linspace(-1, 1, output.shape[-1]).to(output)
 
-        if growth.source and hasattr(model, "get_input_embeddings"):
-            stack.enter_context(model.get_input_embeddings().register_forward_hook(disturb))
+        if growth.source:
+            inner = pretrained_model(model)
+            require(inner is not None, "longer rows cannot be checked on a model that is not from transformers")
+            stack.enter_context(inner.get_input_embeddings().register_forward_hook(disturb))  # type: ignore[union-attr]
         disturbed = probe.run(pad(batch, extent, larger, pad_token, filler_row=-1))
 
     outputs, holds = [], plain.keys() == padded.keys()

@@ -169,8 +169,10 @@ class Shortcuts:
         """`implied`: a model whose examples can share a row ignores later positions and other rows too."""
         if self.buckets is None:
             return None
-        kind = ",".join(sorted(batch))
-        unknown = None if implied or kind in self._paddings else kind
+        extent = extent_of(batch, self._seq2seq)
+        kind = ",".join(sorted(batch)) + (", one row" if extent and extent.rows == 1 else "")
+        known = self._paddings.keys() & {kind, kind.removesuffix(", one row")}  # what holds for two rows holds for one
+        unknown = None if implied or known else kind
         if ranks.world_size() > 1:  # a probe needs all ranks, and only a loop's first batch is sure to find them
             first, self._first_of_loop = self._first_of_loop, False
             unknown = unknown if first and len(set(ranks.exchange(unknown))) == 1 else None
@@ -180,16 +182,17 @@ class Shortcuts:
             self._paddings[kind] = None
             with self.probe.session():
                 try:
-                    if (extent := extent_of(batch, self._seq2seq)) is None:
+                    if extent is None:
                         raise UnprovenError("batches hold values that are not tensors with one row per example")
                     found = prove_padding(self.probe, self.model, batch, extent, self._pad_token, self.buckets.longest)
                 except UnprovenError as reason:
-                    self._clear("shape_buckets", str(reason))
+                    if extent is None or extent.rows > 1 or extent.source:  # else there was nothing to try
+                        self._clear("shape_buckets", str(reason))
                 else:
                     self._paddings[kind] = found
                     if extent.source and not found.lengths:
-                        self._clear("shape_buckets", "longer rows change this model's results, so only rows are added")
-        return self._paddings.get(kind)
+                        self._clear("shape_buckets", "longer rows change this model's results")
+        return self._paddings.get(kind) or self._paddings.get(kind.removesuffix(", one row"))
 
     @property
     def _seq2seq(self) -> bool:

@@ -96,7 +96,13 @@ class Fp8Layers:
         self.layers: dict[str, Any] = {}  # Fp8Forward, and what a device adds with the same methods
         for name, module in self.selection.layers.items():
             self.layers[name] = Fp8Forward(module, engine)
+        self.attach(model)
+
+    def attach(self, model: nn.Module) -> None:
+        """Again before each run: checkpointing may have been turned on, or another trainer may have used the model."""
+        for name, module in self.selection.layers.items():
             replace_forward(module, self.layers[name])
+        self.engine.adapt_checkpointing(model)
 
     def describe(self) -> str:
         return f"{self.engine.description}; {self.selection.describe()}"

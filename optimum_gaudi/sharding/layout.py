@@ -1,6 +1,7 @@
 """Where a model's weights live: whole on every rank, or in pieces."""
 
 from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from typing import Any
 
 import torch
@@ -54,6 +55,9 @@ class Layout:
         """Gives the device on which to try the model out."""
         return nullcontext(self.device.torch_device)
 
+    def check_unchanged(self, model: nn.Module) -> None:
+        """Refuse a model that got other parameters after they had been spread over the ranks."""
+
     def finish_gradients(self) -> None:
         """Called once per optimizer step, after its last backward pass."""
 
@@ -93,7 +97,11 @@ class ShardedLayout(Layout):
     def __init__(self, args: Any, device: Device) -> None:
         super().__init__(args, device)
         self.pieces: dict[str, Piece] = {}
-        self.trainable: dict[str, torch.Tensor] = {}
+        self.parameters: dict[str, torch.Tensor] = {}
+
+    @property
+    def trainable(self) -> dict[str, torch.Tensor]:
+        return {name: parameter for name, parameter in self.parameters.items() if parameter.requires_grad}
 
     def distribute(self, model: nn.Module, placeholders: bool) -> nn.Module:
         dtypes, sources = agree_on_model(model), unique_tensors(model)
@@ -102,9 +110,19 @@ class ShardedLayout(Layout):
         if self.args.mixed_precision != "no":  # fp32 master weights, made piece by piece as the values arrive
             dtypes |= {name: torch.float32 for name in dtypes if sources[name].requires_grad}
         root = self.shard(model, dtypes)
-        self.trainable = {name: tensor for name, tensor in unique_tensors(model).items() if tensor.requires_grad}
+        self.parameters = _parameters(model)
+        for method in filter(partial(hasattr, model), ("save_pretrained", "merge_and_unload")):
+            setattr(model, method, partial(_only_with_whole_weights, method, getattr(model, method)))
         self.load(model, sources)
         return root
+
+    def check_unchanged(self, model: nn.Module) -> None:
+        now = _parameters(model)
+        if changed := [name for name in now | self.parameters if now.get(name) is not self.parameters.get(name)]:
+            raise ValueError(
+                f"'{changed[0]}' was added, replaced or removed after the model had been sharded, so the ranks would "
+                "not train it together. Change the model before the trainer's first train, evaluate or predict."
+            )
 
     def shard(self, model: nn.Module, dtypes: dict[str, torch.dtype]) -> nn.Module:
         """Replace the parameters by unset pieces with these dtypes, and fill in `pieces`."""
@@ -148,6 +166,19 @@ class ShardedLayout(Layout):
             for gradient in gradients.values():
                 gradient.mul_(factor.to(gradient.device))
         return norm
+
+
+def _parameters(model: nn.Module) -> dict[str, torch.Tensor]:
+    return {name: tensor for name, tensor in unique_tensors(model).items() if isinstance(tensor, nn.Parameter)}
+
+
+def _only_with_whole_weights(name: str, method: Any, *positional: Any, **keywords: Any) -> Any:
+    if keywords.get("state_dict") is None:
+        raise RuntimeError(
+            f"{name} cannot work on this model, since each rank holds only a piece of its weights. Call "
+            "trainer.save_model(folder) on every rank, and load that folder to merge or upload it."
+        )
+    return method(*positional, **keywords)
 
 
 def sum_over_ranks(tensors: list[torch.Tensor], device: torch.device, group: Any = None) -> None:

@@ -31,7 +31,7 @@ class Spmd(Layout):
         self.mesh = device.mesh(fsdp=self.row_multiple, tensor=self.parts)
         self.axes: dict[str, Axes] = {}
         self._on_host: dict[str, torch.Tensor] = {}
-        self._trainable: dict[str, nn.Parameter] = {}
+        self._weights: dict[str, nn.Parameter] = {}
         options = self.options
         if options and (
             options.version == 1 or options.hybrid or options.cpu_offload or not options.reshard_after_forward
@@ -69,7 +69,7 @@ class Spmd(Layout):
         replace_tensors(model, moved)
         for name, tensor in unique_tensors(model).items():
             self._mark(name, tensor)
-        self._trainable = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
+        self._weights = dict(model.named_parameters())
         for block in self.options.units(model) if self.options else find_blocks(model):
             block.register_forward_hook(self._mark_output)
             if self.options:
@@ -82,7 +82,7 @@ class Spmd(Layout):
 
     def finish_gradients(self) -> None:
         # The optimizer's state follows its gradients, which the compiler alone leaves half replicated on a 2D mesh.
-        for name, weight in self._trainable.items():
+        for name, weight in self._weights.items():
             if weight.grad is not None:
                 self._mark(name, weight.grad)
 

@@ -17,6 +17,8 @@ from ..support.ranks import on_ranks
 from ..support.runs import assert_same_run, oracle, result_of, train
 
 pytestmark = pytest.mark.simulator
+# The collator's shapes, and no probes.
+AS_GIVEN = {"skip_padding": False, "chunked_loss": False, "shape_buckets": False}
 
 
 @pytest.fixture
@@ -86,7 +88,9 @@ def test_a_logging_step_does_sync(job):
 def test_mark_step_order(job, lazy, monkeypatch):
     from habana_frameworks.torch import core
 
-    trainer = job(max_steps=1, gradient_accumulation_steps=2, pipelining_fwd_bwd=True, use_lazy_mode=True).trainer()
+    trainer = job(
+        max_steps=1, gradient_accumulation_steps=2, pipelining_fwd_bwd=True, use_lazy_mode=True, **AS_GIVEN
+    ).trainer()
     trainer.train()
     order = []
     monkeypatch.setattr(core, "mark_step", lambda: order.append("|"))
@@ -120,10 +124,12 @@ def test_one_compilation_per_block_type_and_shape(job, kind, lora):
     torch.compiler.reset()
     hpusim.compilations.clear()
     run = job(kind, lora, config={"num_hidden_layers": 3})
-    trainer = run.but(torch_compile=True).trainer(data_collator=same_width)
+    trainer = run.but(torch_compile=True).trainer()
     trainer.train()
     # Under adapters the first block's input needs no gradient, which makes it a type of its own.
-    assert len(hpusim.compilations) == 1 + lora
+    shapes = len(trainer._events.shapes)
+    assert shapes == 2
+    assert len(hpusim.compilations) == shapes * (1 + lora)
     assert trainer.state.log_history[-1]["graph_compilations"] >= 1
     assert_same_run(result_of(trainer, 1), oracle(run))
 
@@ -176,7 +182,7 @@ def test_fused_kernels_are_used_where_they_are_right(job):
 def test_attention_options_reach_the_kernel(job):
     def modes(side, **args):
         events = recorded(
-            job(max_steps=1, skip_padding=False, chunked_loss=False, **args),
+            job(max_steps=1, **AS_GIVEN, **args),
             data_collator=lambda rows: collate(rows, side),
         )
         return {
@@ -218,10 +224,12 @@ def test_hpu_graphs(job, lazy):
         trainer.train()
     assert (len(calls(events, "hpu_graph.capture")), len(calls(events, "hpu_graph.replay"))) == (1, 3)
     assert_same_run(result_of(trainer, 1), oracle(run))
-    trainer = job(use_hpu_graphs_for_training=True).trainer(data_collator=same_width)
+    trainer = job(use_hpu_graphs_for_training=True, shape_buckets=[32]).trainer()
     with hpusim.record() as events:
         trainer.train()
-    assert len(calls(events, "hpu_graph.replay")) == 3
+    captured = len(calls(events, "hpu_graph.capture"))  # of steps only, not of the probes
+    assert (captured, len(calls(events, "hpu_graph.replay"))) == (len(trainer._events.shapes), 4 - captured)
+    assert captured < 4
     assert_same_run(result_of(trainer, 1), oracle(run))
 
 

@@ -185,3 +185,43 @@ def test_thirty_lengths_make_few_shapes_or_one_warning(job, caplog):
     assert "keeps compiling" not in caplog.text
     train(run.but(shape_buckets=False), train_dataset=rows)
     assert caplog.text.count("keeps compiling") == 1
+
+
+def test_a_models_own_loss_function_is_kept(job, caplog):
+    def weighted(logits, labels, vocab_size, **_):
+        weight = 1 + 9.0 * (torch.arange(vocab_size, device=logits.device) > 90)
+        return torch.nn.functional.cross_entropy(logits[:, :-1].transpose(1, 2), labels[:, 1:], weight)
+
+    runs = []
+    for stock in (True, False):
+        model = job().model(stock)
+        model.loss_function = weighted
+        runs.append(train(job(), stock, model=model))
+        forget_earlier_runs()
+    assert_same_run(*runs)
+    assert caplog.text.count("it has its own loss_function") == 2
+
+
+def test_pooling_over_padding_is_noticed_in_bf16_too(job):
+    class MeanPooled(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.encoder = hf.AutoModel.from_pretrained(job("bert").folder)
+
+        def forward(self, input_ids, attention_mask, labels):
+            logits = self.encoder(input_ids, attention_mask).last_hidden_state.mean(1)[:, :2]
+            return {"loss": torch.nn.functional.cross_entropy(logits, labels), "logits": logits}
+
+    rows = [{"input_ids": [5 + n] * (140 - n), "labels": n % 2} for n in range(6)]
+    with pytest.raises(ValueError, match="longer rows change"):
+        job("bert", bf16=True, shape_buckets=True).trainer(model=MeanPooled(), eval_dataset=rows).evaluate()
+
+
+def test_nested_outputs_keep_their_shapes_and_one_row_proves_nothing_of_rows(job):
+    run = job("bert", config={"output_hidden_states": True})
+    trainer = run.but(shape_buckets=[24]).trainer()
+    trainer.predict(trainer.eval_dataset[:1])
+    assert [padding.rows for padding in trainer._shortcuts._paddings.values()] == [False]
+    ours = trainer.predict(trainer.eval_dataset[:7]).predictions
+    forget_earlier_runs()
+    torch.testing.assert_close(ours, run.trainer(stock=True).predict(trainer.eval_dataset[:7]).predictions)

@@ -100,3 +100,42 @@ def test_wrap_policies(job):
     assert wrapped(auto_wrap_policy="NO_WRAP") == []
     with pytest.raises(ValueError, match=r"has no BertLayer.*LlamaDecoderLayer"):
         wrapped(transformer_layer_cls_to_wrap="BertLayer")
+
+
+def _unfreeze_after_evaluating(job, stock=False):
+    trainer = job.trainer(stock)
+    trainer.model.model.layers[0].requires_grad_(False)
+    trainer.evaluate()
+    trainer.model.model.layers[0].requires_grad_(True)
+    trainer.train()
+    return result_of(trainer, 1)
+
+
+def test_layers_that_are_unfrozen_later_are_clipped_too(job):
+    assert_same_run(on_ranks(2, _unfreeze_after_evaluating, job(fsdp=True))[0], _unfreeze_after_evaluating(job(), True))
+
+
+def _misuse(job, folder):
+    with pytest.raises(ValueError, match="Adafactor does not go with fsdp"):
+        train(job.but(optim="adafactor"))
+    trainer = job.trainer()
+    trainer.evaluate()
+    for attempt in (lambda: trainer.model.save_pretrained(folder), trainer.model.merge_and_unload):
+        with pytest.raises(RuntimeError, match=r"trainer\.save_model"):
+            attempt()
+    said, store = [], torch.distributed.distributed_c10d._get_default_store()
+    ranks._PATIENCE_SECONDS = 0.1
+    ranks.logger.warning = lambda *hint: (said.append(hint[-1]), store.set("reminded", ""))
+    if ranks.rank():
+        store.wait(["reminded"])
+    trainer.save_model(folder)
+    trainer.model.base_model.extra = torch.nn.Linear(2, 2)
+    with pytest.raises(ValueError, match=r"extra\.weight' was added"):
+        trainer.train()
+    return said
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_what_a_sharded_model_cannot_do_is_said(job, tmp_path, version):
+    said = on_ranks(2, _misuse, job(lora=True, fsdp=True, fsdp_config={"version": version}), tmp_path)[0]
+    assert "waiting in save_model, which must be called on every rank" in said[0]

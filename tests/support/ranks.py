@@ -6,10 +6,12 @@ Ranks are forked from a server that has done the imports, so a launch takes abou
 import multiprocessing
 import os
 import pickle
+import random
 import socket
 import sys
 import time
 import traceback
+from contextlib import suppress
 from multiprocessing.connection import wait
 
 _context = multiprocessing.get_context("forkserver")
@@ -21,9 +23,11 @@ class RanksFailed(AssertionError):
 
 
 def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
+    """Below the range that the system hands to outgoing connections, one of which could take it before rank 0 does."""
+    while True:
+        port = random.SystemRandom().randrange(15000, 30000)
+        with suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            return port
 
 
 def _run_rank(pipe, environment, function, args, kwargs):
