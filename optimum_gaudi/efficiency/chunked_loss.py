@@ -59,10 +59,8 @@ class _SummedLoss(torch.autograd.Function):
             for w, on in zip((weight, bias), wanted[1:], strict=True)
         ]
         total = hidden.new_zeros((), dtype=torch.float32)
-        by_chunk, summed = (
-            [],
-            [torch.zeros_like(w, dtype=torch.float32) for w in head if w is not None and w.requires_grad],
-        )
+        trained = [tensor for tensor in head if tensor is not None and tensor.requires_grad]
+        by_chunk, summed = [], [torch.zeros_like(tensor, dtype=torch.float32) for tensor in trained]
         for chunk, labels in zip(hidden.detach().split(rows), targets.split(rows), strict=True):
             with torch.enable_grad():
                 chunk = chunk.to(dtype).requires_grad_()
@@ -70,9 +68,7 @@ class _SummedLoss(torch.autograd.Function):
                 loss = nn.functional.cross_entropy(logits, labels, ignore_index=IGNORED, reduction="sum")
             del logits
             total += loss.detach()
-            for_chunk, *for_head = torch.autograd.grad(
-                loss, [chunk, *(w for w in head if w is not None and w.requires_grad)]
-            )
+            for_chunk, *for_head = torch.autograd.grad(loss, [chunk, *trained])
             by_chunk.append(for_chunk)
             for accumulated, gradient in zip(summed, for_head, strict=True):
                 accumulated += gradient
