@@ -42,7 +42,6 @@ def encoder(tmp_path_factory):
 def workplace(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("METRICS_DIR", str(tmp_path))
-    monkeypatch.setattr(evaluate.config, "HF_MODULES_CACHE", tmp_path / "modules")
 
 
 @pytest.fixture

@@ -1,4 +1,5 @@
 import shutil
+import time
 from dataclasses import replace
 
 import pytest
@@ -123,11 +124,11 @@ def _misuse(job, folder):
     for attempt in (lambda: trainer.model.save_pretrained(folder), trainer.model.merge_and_unload):
         with pytest.raises(RuntimeError, match=r"trainer\.save_model"):
             attempt()
-    said, store = [], torch.distributed.distributed_c10d._get_default_store()
+    said, reminded = [], folder / "reminded"
     ranks._PATIENCE_SECONDS = 0.1
-    ranks.logger.warning = lambda *hint: (said.append(hint[-1]), store.set("reminded", ""))
-    if ranks.rank():
-        store.wait(["reminded"])
+    ranks.logger.warning = lambda *hint: (said.append(hint[-1]), reminded.touch())
+    while ranks.rank() and not reminded.exists():
+        time.sleep(0.05)
     trainer.save_model(folder)
     trainer.model.base_model.extra = torch.nn.Linear(2, 2)
     with pytest.raises(ValueError, match=r"extra\.weight' was added"):
