@@ -1,6 +1,7 @@
 """Finds blocks, ties and adapters from a model's structure, never from its name."""
 
 from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from types import MethodType
 
 import torch
@@ -9,6 +10,7 @@ from transformers import PreTrainedModel
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 _CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
+_FSDP1_CHILD = "_fsdp_wrapped_module"
 
 
 def pretrained_model(model: nn.Module) -> PreTrainedModel | None:
@@ -68,7 +70,19 @@ def _is_unit(module: nn.Module) -> bool:
 def named_tensors(model: nn.Module) -> dict[str, torch.Tensor]:
     """Every parameter and buffer under each of its names, as the unwrapped model spells them."""
     pairs = (*model.named_parameters(remove_duplicate=False), *model.named_buffers(remove_duplicate=False))
-    return {name.replace("_fsdp_wrapped_module.", ""): tensor for name, tensor in pairs}
+    return {name.replace(f"{_FSDP1_CHILD}.", ""): tensor for name, tensor in pairs}
+
+
+@contextmanager
+def unwrapped(model: nn.Module) -> Iterator[None]:
+    """Hide FSDP1's wrappers. PEFT matches keys against module names, and before 0.22 found none behind a wrapper."""
+    with ExitStack() as stack:
+        for parent in list(model.modules()):
+            for name, child in list(parent.named_children()):
+                if _FSDP1_CHILD in child._modules:
+                    parent._modules[name] = child._modules[_FSDP1_CHILD]
+                    stack.callback(parent._modules.__setitem__, name, child)
+        yield
 
 
 def first_names(tensors: dict[str, torch.Tensor]) -> dict[str, str]:

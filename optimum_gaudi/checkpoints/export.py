@@ -16,7 +16,7 @@ from .. import ranks
 from ..overrides import override
 from ..sharding.host_memory import releasing_freed_memory, scratch
 from ..sharding.layout import Layout
-from ..structure import first_names, has_adapters, named_tensors
+from ..structure import first_names, has_adapters, named_tensors, unwrapped
 from .weights import Tensors, adapter_keys, outline_of
 
 FILE_SIZE = "5GB"
@@ -52,7 +52,8 @@ def exporting(model: nn.Module, layout: Layout, folder: Path, keep: bool) -> Ite
             if large and any(isinstance(c, WeightConverter) for c in getattr(model, "_weight_conversions", None) or ()):
                 state_dict, save = _unfuse(model, state_dict, hold), partial(save, save_original_format=False)
             stack.enter_context(override(model, "save_pretrained", save))
-        yield state_dict
+        with unwrapped(model):
+            yield state_dict
 
 
 def _unfuse(model: PreTrainedModel, state_dict: Tensors, hold: Callable[[torch.Tensor], torch.Tensor]) -> Tensors:

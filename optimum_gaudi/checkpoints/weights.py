@@ -12,7 +12,7 @@ from transformers import PreTrainedModel
 from .. import ranks
 from ..sharding.host_memory import loading_into_files
 from ..sharding.layout import Layout
-from ..structure import first_names, has_adapters, named_tensors, unique_tensors
+from ..structure import first_names, has_adapters, named_tensors, unique_tensors, unwrapped
 
 Tensors = dict[str, torch.Tensor]
 EXTRA_WEIGHTS = "extra_weights.safetensors"
@@ -39,7 +39,8 @@ def adapter_keys(model: nn.Module, outline: Tensors, **options: Any) -> dict[str
     keys = {}
     for adapter in model.peft_config:
         try:
-            stored = get_peft_model_state_dict(model, dict(outline), adapter, **options)
+            with unwrapped(model):
+                stored = get_peft_model_state_dict(model, dict(outline), adapter, **options)
         except NotImplementedError:  # it needs the values, as AdaLoRA does to prune, so nothing is stored unchanged
             stored = {}
         keys[adapter] = {prefix + key: names[id(value)] for key, value in stored.items() if id(value) in names}
