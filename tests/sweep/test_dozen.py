@@ -2,6 +2,8 @@
 
 import pytest
 import torch
+import transformers
+from packaging.version import Version
 
 from . import checks
 from .page import render
@@ -11,6 +13,7 @@ pytestmark = pytest.mark.host
 
 MIXES, DIFFERS, REFUSES = "mix neighbouring positions", "does not give the padded", "does not take a packed row"
 REBUILDS = "replaces its layers"
+INDEXER = REFUSES if Version(transformers.__version__) >= Version("5.26") else "on"
 # The model type, changes to its config, and a part of the verdicts on skip_padding and chunked_loss.
 CASES = {
     "soft-capping and sliding window": ("gemma2", {"final_logit_softcapping": 2.0}, "on", "on"),
@@ -23,7 +26,7 @@ CASES = {
     "positions from the mask": ("opt", {}, "on", "on"),
     "learned positions": ("gpt2", {}, "on", "on"),
     "own loss and frozen positions": ("pegasus", {}, DIFFERS, "does not pass its logits"),
-    "best keys only": ("deepseek_v32", {}, REFUSES, "on"),
+    "best keys only": ("deepseek_v32", {}, INDEXER, "on"),
     "sparse for long batches": ("big_bird", {}, REBUILDS, REBUILDS),
 }
 
