@@ -56,7 +56,7 @@ bench: $(READY)
 	$(BIN)/python benchmarks/work.py $(DATA) --chart out/work.svg
 
 coverage-hpu: $(READY)
-	$(BIN)/pytest --device sim tests/devices --cov=optimum_gaudi --cov-report=
+	$(BIN)/pytest --device sim tests/devices tests/compat/test_gaudi_config.py --cov=optimum_gaudi --cov-report=
 	$(BIN)/coverage report --fail-under=95 --include='*/devices/hpu.py,*/devices/hpu_[ak]*,*/fp8/transformer_engine.py'
 
 # torch_xla is tied to its torch, so it gets an environment of its own (about 7 GB). That also tests torch 2.9.

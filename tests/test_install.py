@@ -9,13 +9,13 @@ from pathlib import Path
 import pytest
 from packaging.requirements import Requirement
 
+pytestmark = pytest.mark.host
 ROOT = Path(__file__).parents[1]
 SCRIPT = """
 import sys
 import optimum_gaudi as gaudi
 from transformers import AutoModelForCausalLM
 
-pytestmark = pytest.mark.host
 args = gaudi.GaudiTrainingArguments("out", fp8=True, fsdp=True, max_steps=3, learning_rate=1e-2, logging_steps=1)
 model = gaudi.from_pretrained(AutoModelForCausalLM, sys.argv[1])
 trainer = gaudi.GaudiTrainer(model, args, train_dataset=[{"input_ids": [5, 6, 7], "labels": [5, 6, 7]}] * 48)

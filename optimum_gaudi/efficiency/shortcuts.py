@@ -61,13 +61,13 @@ class Shortcuts:
             self._said.add(message)
             say(message)
 
-    def _clear(self, option: str, reason: str | None) -> bool:
+    def _clear(self, option: str, reason: str | None, outcome: str = "is off") -> bool:
         """Whether nothing speaks against an option. If something does, say it, or raise if the user insisted."""
         self.verdicts[option] = reason or "on"
         if reason and getattr(self.args, option):
             raise ValueError(f"{option}={getattr(self.args, option)} cannot be used: {reason}. Leave {option} unset.")
         if reason:
-            self._say_once(f"{option} is off: {reason}.")
+            self._say_once(f"{option} {outcome}: {reason}.")
         return not reason
 
     # Start-up
@@ -191,7 +191,7 @@ class Shortcuts:
                 else:
                     self._paddings[kind] = found
                     if extent.source and not found.lengths:
-                        self._clear("shape_buckets", "longer rows change this model's results")
+                        self._clear("shape_buckets", "longer rows change this model's results", "adds only rows")
         return self._paddings.get(kind) or self._paddings.get(kind.removesuffix(", one row"))
 
     @property

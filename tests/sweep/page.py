@@ -65,7 +65,7 @@ def render(results):
         failed, cells = {check: note("**fails**", fault) for check, fault in faults(result).items()}, []
         for shortcut, check in _SHORTCUTS.items():
             verdict = _verdict(result, shortcut)
-            word = "rows only" if "only rows" in verdict else "no"
+            word = "rows only" if "longer rows change" in verdict else "no"
             cells.append(failed.get(check) or ("yes" if verdict == "on" else note(word, verdict)))
         rows.append((name, *cells, failed.get("fp8") or f"{result['fp8']['share']:.0%}", failed.get("fsdp", "yes")))
     for name in sorted(results.keys() - trained.keys()):
