@@ -3,6 +3,7 @@
 gaudi-spawn --world_size 2 examples/demo.py
 """
 
+import argparse
 from pathlib import Path
 
 import datasets
@@ -30,6 +31,7 @@ def answer(trainer: GaudiTrainer, question: str) -> str:
 
 
 def main() -> None:
+    argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter).parse_args()
     args = GaudiTrainingArguments(
         "out/demo",
         fp8=True,

@@ -2,11 +2,11 @@
 
 PJRT_DEVICE=CPU CPU_NUM_DEVICES=4 TPU_SKIP_MDS_QUERY=1 python examples/run_xla.py HuggingFaceTB/SmolLM2-135M 2
 
-The second argument is `tensor_parallel_size`. This has run on XLA's CPU device, not on a TPU.
+This has run on XLA's CPU device, not on a TPU.
 """
 
+import argparse
 import json
-import sys
 from pathlib import Path
 
 from peft import LoraConfig, get_peft_model
@@ -15,7 +15,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, DataCollatorForSeq
 from optimum_gaudi import GaudiTrainer, GaudiTrainingArguments, from_pretrained, get_fsdp_training_args
 
 
-def main(name: str, tensor_parallel_size: str = "1", output_dir: str = "out/xla") -> float:
+def main(name: str, tensor_parallel_size: int, output_dir: str) -> float:
     tokenizer = AutoTokenizer.from_pretrained(name)
     tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
     records = map(json.loads, (Path(__file__).parent / "data/train.jsonl").read_text(encoding="utf-8").splitlines())
@@ -29,7 +29,7 @@ def main(name: str, tensor_parallel_size: str = "1", output_dir: str = "out/xla"
         num_train_epochs=1,
         learning_rate=1e-3,
         save_strategy="no",
-        tensor_parallel_size=int(tensor_parallel_size),
+        tensor_parallel_size=tensor_parallel_size,
         **get_fsdp_training_args(model),
     )
     data = [{"input_ids": tokens, "labels": tokens} for tokens in texts]
@@ -40,4 +40,8 @@ def main(name: str, tensor_parallel_size: str = "1", output_dir: str = "out/xla"
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("name", help="a model on the Hub, or a local folder")
+    parser.add_argument("tensor_parallel_size", nargs="?", type=int, default=1)
+    parser.add_argument("output_dir", nargs="?", default="out/xla")
+    main(**vars(parser.parse_args()))

@@ -1,7 +1,10 @@
 """Flags that every example takes. A script adds its own by subclassing."""
 
 import logging
+import re
 from dataclasses import dataclass, fields
+from difflib import get_close_matches
+from pathlib import Path
 from typing import Any
 
 from transformers import HfArgumentParser, set_seed
@@ -36,6 +39,15 @@ class ModelArguments:
     low_cpu_mem_usage: bool | None = no_effect("transformers always loads weights without a second copy")
     attn_softmax_bf16: bool | None = no_effect("the stock model's attention chooses the precision of its softmax")
     use_fused_rope: bool | None = no_effect("the stock model computes its own rotary embeddings")
+
+    def __post_init__(self) -> None:
+        for flag in ("model_name_or_path", "tokenizer_name"):
+            name = getattr(self, flag)
+            if name and not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name) and not Path(name).exists():
+                raise FileNotFoundError(
+                    f"--{flag} {name} is neither a folder nor a name on the Hub. Give a folder's path from "
+                    f"{Path.cwd()}, or a name such as HuggingFaceTB/SmolLM2-135M."
+                )
 
 
 @dataclass
@@ -74,7 +86,11 @@ def parse_arguments(
     *groups: type, training: type = GaudiTrainingArguments, predicts: bool = False, argv: list[str] | None = None
 ) -> tuple[Any, ...]:
     """Parse the command line into one object per group, then the training arguments; start logging and seed."""
-    parser = HfArgumentParser([*groups, training])
+    parser = HfArgumentParser([*groups, training], usage="%(prog)s --model_name_or_path MODEL [options]")
+    if unknown := parser.parse_known_args(argv)[1]:
+        close = get_close_matches(unknown[0].partition("=")[0], parser._option_string_actions, n=1)
+        cure = f"Did you mean {close[0]}?" if close else "--help lists the options."
+        parser.error(f"{' '.join(unknown)} is not understood. {cure}")
     *parsed, args = parser.parse_args_into_dataclasses(argv)
     if not (args.do_train or args.do_eval or (predicts and args.do_predict)):
         parser.error("there is nothing to do: pass --do_train, --do_eval or both")

@@ -18,6 +18,7 @@ class ScratchArguments(ModelArguments):
     config_overrides: str | None = HfArg(default=None, help="Changes to the configuration: n_embd=64,n_layer=2")
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         named = self.config_name or self.model_name_or_path
         if not (named or self.model_type):
             raise ValueError("No model was given. Pass --model_name_or_path, --config_name or --model_type.")

@@ -121,6 +121,7 @@ class CheckpointHooks(_Trainer):
         if wanted:
             folder = choose_checkpoint(Path(self.args.output_dir), wanted, self._first_on_node)
             self._check_fit(folder)
+            say(f"Resuming from {folder}.")
         try:
             return super().train(folder and str(folder), *positional, **keywords)
         finally:

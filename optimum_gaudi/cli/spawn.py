@@ -9,6 +9,7 @@ import socket
 import tempfile
 from collections.abc import Sequence
 from contextlib import ExitStack
+from difflib import get_close_matches
 from pathlib import Path
 
 from .cards import require_cards
@@ -25,7 +26,11 @@ _PORT_ON_OTHER_HOSTS = 29500
 def main(argv: Sequence[str] | None = None) -> int:
     """Run the command line and return its exit code."""
     parser = _parser()
-    args = parser.parse_args(argv)
+    args, unknown = parser.parse_known_args(argv)
+    if unknown:
+        close = get_close_matches(unknown[0].partition("=")[0], [f"--{name}" for name in vars(args)], n=1, cutoff=0.75)
+        cure = f"Did you mean {close[0]}?" if close else "The script's own options go after its path."
+        parser.error(f"{unknown[0]} is not an option of the launcher. {cure}")
     script_argv = args.script_argv[1:] if args.script_argv[:1] == ["--"] else args.script_argv
     if args.world_size is not None and args.world_size < 1:
         parser.error(f"--world_size {args.world_size} is below 1. Give the number of ranks, one per card.")

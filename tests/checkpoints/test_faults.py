@@ -154,6 +154,7 @@ def test_a_damaged_checkpoint_is_passed_over_and_replaced(job, tmp_path, caplog,
         train(run, resume=str(tmp_path / "checkpoint-4"))
     assert train(run, resume=True).losses == pytest.approx(unbroken.losses, abs=1e-5)
     assert f"checkpoint-4: {name}" in caplog.text
+    assert f"Resuming from {tmp_path / 'checkpoint-2'}" in caplog.text
     assert len(train(run.but(max_steps=5), resume=str(tmp_path / "checkpoint-4")).losses) == 5
 
 

@@ -198,3 +198,10 @@ def test_values_quoted_twice_get_one_warning(capsys):
     main(["--dry_run", __file__, "--config", '"3.0.0"', '--prefix="summarize: "', '{"a": "b"}', '"a" or "b"'])
     (warning,) = capsys.readouterr().err.splitlines()
     assert 'the script gets "3.0.0", "summarize: " with the quotes' in warning
+
+
+@pytest.mark.parametrize(
+    ("option", "cure"), [("--world-size", "Did you mean --world_size?"), ("--output_dir", "go after its path")]
+)
+def test_an_unknown_option_gets_a_cure(refusal, option, cure):
+    assert cure in refusal(option, "2")

@@ -1,5 +1,6 @@
 import json
 import math
+import runpy
 import shutil
 import subprocess
 import sys
@@ -204,3 +205,23 @@ def test_the_fp8_benchmark_reports_three_losses(model_folder):
     output = subprocess.run(command, stdout=subprocess.PIPE, text=True, timeout=300, check=True).stdout
     untrained, without_fp8, with_fp8 = (float(line[21:].split()[0]) for line in output.splitlines())
     assert max(with_fp8, without_fp8) < untrained
+
+
+def test_a_misspelt_option_and_a_missing_folder_are_named(run, capsys):
+    with pytest.raises(SystemExit):
+        run("--train_file", TRAIN, "--do_train", "--lora_rnak", 4)
+    message = capsys.readouterr().err
+    assert "--lora_rnak 4 is not understood. Did you mean --lora_rank?" in message
+    assert len(message.splitlines()) == 2
+    with pytest.raises(FileNotFoundError, match=r"\./models/smol is neither a folder"):
+        run("--train_file", TRAIN, "--do_train", "--model_name_or_path", "./models/smol")
+
+
+@pytest.mark.parametrize("script", sorted(path.name for path in (ROOT / "examples").glob("*.py")))
+def test_every_script_has_help(script, monkeypatch, capsys):
+    if "trl" in script:
+        pytest.importorskip("trl")
+    monkeypatch.setattr(sys, "argv", [script, "--help"])
+    with pytest.raises(SystemExit, match=r"^0$"):
+        runpy.run_path(ROOT / "examples" / script, run_name="__main__")
+    assert capsys.readouterr().out.startswith("usage:")

@@ -124,6 +124,6 @@ def test_the_example(job, tmp_path, pytestconfig):
     characters = Tokenizer(models.BPE({chr(code): code - 30 for code in range(30, 127)}, [], unk_token=" "))
     hf.PreTrainedTokenizerFast(tokenizer_object=characters, eos_token="~").save_pretrained(tmp_path / "model")
     example = runpy.run_path(pytestconfig.rootpath / "examples/run_xla.py")
-    assert 3 < example["main"](str(tmp_path / "model"), "2", str(tmp_path / "out")) < 6
+    assert 3 < example["main"](str(tmp_path / "model"), 2, str(tmp_path / "out")) < 6
     adapted = PeftModel.from_pretrained(hf.AutoModelForCausalLM.from_pretrained(job().folder), tmp_path / "out")
     assert all(weight.any() for name, weight in adapted.named_parameters() if "lora_B" in name)
