@@ -243,7 +243,7 @@ def test_ctrl_c_reaches_every_rank_and_stubborn_ones_are_killed(job, ended_by):
         (["--use_mpi", "--use_deepspeed", __file__], "not allowed with argument --use_mpi"),
         (["--hostfile", "hosts", __file__], "Add --use_mpi or --use_deepspeed"),
         (["--hostfile", "absent", "--use_mpi", __file__], "'absent' cannot be read"),
-        (["--unknown", __file__], "unrecognized arguments: --unknown"),
+        (["--unknown", __file__], "--unknown is not an option of the launcher"),
     ],
 )
 def test_bad_command_line(argv, message, capsys):
