@@ -56,8 +56,18 @@ def pytest_collection_finish():
     gc.freeze()  # each trainer collects garbage, which would otherwise walk all that the imports made
 
 
+def _repeats_a_costly_launch(item, device):
+    """ZeRO-1 takes ZeRO-2's path, and the simulator's quick run keeps one kind of job per costly layout."""
+    params = getattr(getattr(item, "callspec", None), "params", {})
+    costly = device == "sim" and params.get("name") in ("zero2", "zero3", "2x2")
+    return params.get("name") == "zero1" or (costly and params.get("lora") is not True)
+
+
 def pytest_collection_modifyitems(config, items):
     device = config.getoption("--device")
+    for item in items:
+        if _repeats_a_costly_launch(item, device):
+            item.add_marker(pytest.mark.slow)
     unfit = {"cpu": {"hpu", "simulator"}, "sim": {"host"}, "hpu": {"host", "simulator"}, "xla": set()}[device]
     marks = [{mark.name for mark in item.iter_markers()} for item in items]
     items[:] = [i for i, m in zip(items, marks, strict=True) if not unfit & m and ("xla" in m) == (device == "xla")]

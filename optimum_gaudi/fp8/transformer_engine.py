@@ -7,6 +7,7 @@ PEFT see ordinary layers, and `_extra_state` is never part of a state dict.
 import io
 import os
 import pickle
+import sys
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from functools import partial
@@ -40,7 +41,7 @@ class TransformerEngine(Engine):
     description = "Intel's Transformer Engine"
 
     def __init__(self, recipe: Recipe, device: torch.device, minimize_memory: bool) -> None:
-        self.te, self.device, self.minimize_memory = _import_engine(), device, minimize_memory
+        self._package, self.device, self.minimize_memory = _import_engine().__name__, device, minimize_memory
         self.traceable = os.environ.get("PT_TE_CUSTOM_OP") == "1"
         self.recipe = self.te.recipe.DelayedScaling(
             margin=recipe.margin,
@@ -50,6 +51,10 @@ class TransformerEngine(Engine):
             amax_compute_algo=recipe.amax_compute_algo,
             reduce_amax=recipe.reduce_amax,
         )
+
+    @property
+    def te(self) -> Any:
+        return sys.modules[self._package]  # by name, since a model that holds a module cannot be copied
 
     def kernel(self, in_features: int, out_features: int, bias: bool) -> Kernel:
         return _Linear(self, in_features, out_features, bias)

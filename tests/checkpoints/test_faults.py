@@ -65,7 +65,7 @@ def _train_until(job, victim=None, stage=None):
 
 
 @pytest.mark.host
-@pytest.mark.parametrize("stride", [pytest.param(1, marks=pytest.mark.slow), 11])
+@pytest.mark.parametrize("stride", [pytest.param(1, marks=pytest.mark.slow), 19])
 @pytest.mark.parametrize("who", ["rank 0", "rank 1", "all"])
 def test_a_kill_at_each_stage_of_a_save(job, tmp_path, who, stride):
     run = job(fsdp=True, fp8=True, config={"attention_dropout": 0.1})
