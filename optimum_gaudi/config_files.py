@@ -3,9 +3,10 @@
 import json
 import os
 from collections.abc import Collection, Mapping
-from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
+
+from .messages import did_you_mean
 
 _MAX_BYTES, _MAX_DEPTH = 1 << 20, 32
 _TOO_DEEP = object()
@@ -53,8 +54,7 @@ def _deeper_than(value: Any, levels: int) -> bool:
 def refuse_unknown(settings: Mapping[str, Any], known: Collection[str], option: str) -> None:
     for key in settings:
         if key not in known:
-            guess = get_close_matches(str(key), list(known), n=1)
-            cure = f"Did you mean '{guess[0]}'?" if guess else f"The settings are: {', '.join(sorted(known))}."
+            cure = did_you_mean(str(key), known) or f"The settings are: {', '.join(sorted(known))}."
             raise ValueError(f"{option} has no setting '{key}'. {cure}")
 
 

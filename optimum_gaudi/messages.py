@@ -2,6 +2,8 @@
 
 import logging
 import os
+from collections.abc import Iterable
+from difflib import get_close_matches
 
 logger = logging.getLogger("optimum_gaudi")
 
@@ -10,3 +12,8 @@ def say(message: str) -> None:
     """Show one message, once per job. At warning level, so that it appears with no logging set up."""
     if os.environ.get("RANK", "0") == "0":
         logger.warning("[optimum_gaudi] %s", message)
+
+
+def did_you_mean(word: str, known: Iterable[str]) -> str:
+    """A question that names the known word nearest to a mistyped one. Empty if none is near."""
+    return "".join(f"Did you mean '{guess}'?" for guess in get_close_matches(word, list(known), n=1))

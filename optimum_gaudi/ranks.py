@@ -15,6 +15,7 @@ from typing import Any
 
 import torch.distributed as dist
 
+from . import mpi
 from .messages import logger
 
 _rounds = count()
@@ -28,11 +29,10 @@ class RankError(RuntimeError):
 
 def adopt_mpi_variables() -> None:
     """Under plain mpirun, give torch the variables that torchrun would have set."""
-    if "OMPI_COMM_WORLD_SIZE" not in os.environ:
+    if not (variables := mpi.rank_variables(os.environ)):
         return
-    names = {"WORLD_SIZE": "SIZE", "RANK": "RANK", "LOCAL_RANK": "LOCAL_RANK", "LOCAL_WORLD_SIZE": "LOCAL_SIZE"}
-    for ours, theirs in names.items():
-        os.environ.setdefault(ours, os.environ[f"OMPI_COMM_WORLD_{theirs}"])
+    for name, value in variables.items():
+        os.environ.setdefault(name, value)
     if "MASTER_ADDR" not in os.environ and os.environ["LOCAL_WORLD_SIZE"] != os.environ["WORLD_SIZE"]:
         raise RuntimeError(
             "mpirun started ranks on several nodes, but MASTER_ADDR is not set, so they cannot find each other. "
