@@ -1,34 +1,30 @@
 """Values that change for the length of a `with` block."""
 
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import Any
+from collections.abc import Iterator, MutableMapping
+from contextlib import AbstractContextManager, contextmanager
+from typing import TypeVar
+
+T = TypeVar("T")
 
 
 @contextmanager
-def override(target: Any, name: str, value: Any) -> Iterator[None]:
+def _entry(mapping: MutableMapping[str, T], key: str, value: T) -> Iterator[None]:
+    before = {key: mapping[key]} if key in mapping else {}
+    mapping[key] = value
+    try:
+        yield
+    finally:
+        if before:
+            mapping.update(before)
+        else:
+            mapping.pop(key, None)
+
+
+def override(target: object, name: str, value: object) -> AbstractContextManager[None]:
     """Set an attribute on one instance, then leave the instance as it was."""
-    own = vars(target)
-    had, before = name in own, own.get(name)
-    own[name] = value
-    try:
-        yield
-    finally:
-        if had:
-            own[name] = before
-        else:
-            own.pop(name, None)
+    return _entry(vars(target), name, value)
 
 
-@contextmanager
-def environment(name: str, value: str) -> Iterator[None]:
-    before = os.environ.get(name)
-    os.environ[name] = value
-    try:
-        yield
-    finally:
-        if before is None:
-            del os.environ[name]
-        else:
-            os.environ[name] = before
+def environment(name: str, value: str) -> AbstractContextManager[None]:
+    return _entry(os.environ, name, value)

@@ -1,22 +1,28 @@
 """Who this process is in the job, and how ranks agree on small values.
 
-Agreement goes through the job's key-value store, not a collective: it never waits for the device, and a rank that
-has failed can leave its reason without waiting for the others.
+Values travel through the job's key-value store, not in a collective. So agreeing never waits for the device, and a
+rank that has failed can leave its reason without waiting for the others.
+
+All ranks must make the same calls in the same order. Each call has a label, such as "save_model", so ranks that
+reach different calls get an error instead of each other's values.
 """
 
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from datetime import timedelta
 from itertools import count
 from threading import Timer
-from typing import Any
+from typing import TypeVar, cast
 
 import torch.distributed as dist
 
 from . import mpi
+from .internals import default_store
 from .messages import logger
+
+T = TypeVar("T")
 
 _rounds = count()
 _FAILURE_GRACE = timedelta(seconds=5)
@@ -24,10 +30,10 @@ _PATIENCE_SECONDS = 30
 
 
 class RankError(RuntimeError):
-    """Another rank failed; the message holds its reason."""
+    """Another rank failed or made another call; the message says which."""
 
 
-def adopt_mpi_variables() -> None:
+def export_mpi_variables() -> None:
     """Under plain mpirun, give torch the variables that torchrun would have set."""
     if not (variables := mpi.rank_variables(os.environ)):
         return
@@ -59,62 +65,73 @@ def world_size() -> int:
     return dist.get_world_size() if connected() else 1
 
 
-def _post(message: dict[str, Any]) -> tuple[Any, list[str]]:
-    store, number = dist.distributed_c10d._get_default_store(), next(_rounds)
+def _post(message: Mapping[str, object]) -> list[str]:
+    """Publish this rank's message of the next round. Returns the keys of all ranks' messages."""
+    store, number = default_store(), next(_rounds)
     store.set(f"optimum_gaudi/{number}/{rank()}", json.dumps(message))
     if number >= 2:  # every rank has posted the last round, so all have read the one before
         store.delete_key(f"optimum_gaudi/{number - 2}/{rank()}")
-    return store, [f"optimum_gaudi/{number}/{other}" for other in range(world_size())]
+    return [f"optimum_gaudi/{number}/{other}" for other in range(world_size())]
 
 
-def exchange(value: Any = None) -> list[Any]:
-    """Every rank's JSON-like `value`, in rank order. All ranks must call it."""
+def _post_failure(reason: str) -> None:
+    with suppress(dist.DistError):  # this process may host the store, so it gives the others time to read
+        default_store().wait(_post({"failure": reason}), _FAILURE_GRACE)
+
+
+def all_gather_json(label: str, value: T) -> list[T]:
+    """Every rank's `value`, in rank order. It must be one that JSON can hold."""
     if world_size() == 1:
         return [value]
     values = []
     try:
-        store, keys = _post({"value": value})
-        for other, key in enumerate(keys):
-            message = json.loads(store.get(key))
+        for other, key in enumerate(_post({"label": label, "value": value})):
+            message = json.loads(default_store().get(key))
             if "failure" in message:
                 raise RankError(f"Rank {other} failed, so rank {rank()} stops too. {message['failure']}")
+            if message["label"] != label:
+                reason = (
+                    f"The ranks are out of step: rank {rank()} is in '{label}', and rank {other} is in "
+                    f"'{message['label']}'. Call train, evaluate, predict, log and save_model on every rank, in the "
+                    "same order."
+                )
+                _post_failure(reason)
+                raise RankError(reason)
             values.append(message["value"])
     except dist.DistError as error:
         raise RankError(f"Rank {rank()} lost contact with another rank; see that rank's output. {error}") from error
     return values
 
 
-def meet(action: str) -> None:
+def broadcast_json(label: str, value: T) -> T:
+    """Rank 0's `value`."""
+    return cast(T, all_gather_json(label, value if rank() == 0 else None)[0])
+
+
+def barrier(label: str) -> None:
     """Wait for all ranks, and say why if that takes long."""
-    hint = f"[optimum_gaudi] Rank {rank()} is waiting in {action}, which must be called on every rank."
+    hint = f"[optimum_gaudi] Rank {rank()} is waiting in {label}, which must be called on every rank."
     reminder = Timer(_PATIENCE_SECONDS, logger.warning, [hint])
     reminder.start()
     try:
-        exchange()
+        all_gather_json(label, None)
     finally:
         reminder.cancel()
 
 
-def from_rank_zero(value: Any) -> Any:
-    return exchange(value if rank() == 0 else None)[0]
-
-
 def share_failure(error: BaseException) -> None:
-    """Make the other ranks raise, with this reason, at their next exchange."""
-    if world_size() == 1 or isinstance(error, RankError) or getattr(error, "_shared_with_ranks", False):
-        return
-    error._shared_with_ranks = True  # type: ignore[attr-defined]
-    with suppress(dist.DistError):
-        store, keys = _post({"failure": f"{type(error).__name__}: {error}"})
-        store.wait(keys, _FAILURE_GRACE)  # this process may host the store
+    """Make the other ranks raise, with this reason, at their next call to this module."""
+    if world_size() > 1 and not isinstance(error, RankError) and "shared_with_ranks" not in vars(error):
+        vars(error)["shared_with_ranks"] = True
+        _post_failure(f"{type(error).__name__}: {error}")
 
 
 @contextmanager
-def together() -> Iterator[None]:
+def together(label: str) -> Iterator[None]:
     """No rank leaves the block before all have finished it, and if one fails in it, all do."""
     try:
         yield
     except Exception as error:
         share_failure(error)
         raise
-    exchange()
+    all_gather_json(label, None)

@@ -1,33 +1,43 @@
 """The training arguments: stock's fields and ours."""
 
 from dataclasses import dataclass, field, fields
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 from transformers import Seq2SeqTrainingArguments, TrainingArguments
 
-from . import ranks
-from .argument_checks import after_connecting, before_connecting
-from .compat.flags import OldArguments
-from .config_files import require_count
+from . import internals, ranks
+from .settings.files import require_count
+from .settings.old_flags import OldArguments
+from .settings.resolve import after_connecting, before_connecting
 
-if TYPE_CHECKING:
+T = TypeVar("T")
+
+if TYPE_CHECKING:  # the mixin is always combined with a TrainingArguments class
     _Arguments = TrainingArguments
 else:
     _Arguments = OldArguments
 
 
-def option(default: Any, help: str) -> Any:
+def option(default: T, help: str) -> T:
     return field(default=default, metadata={"help": help})
 
 
-def switch(help: str) -> Any:
+def switch(help: str) -> bool | None:
     """A flag that can be left to the trainer (`None`), and that works bare on a command line."""
     return field(default=None, metadata={"help": help, "nargs": "?", "const": True})
 
 
 @dataclass
-class GaudiArgumentsMixin(_Arguments):  # type: ignore[misc, valid-type]
-    """Adds the Gaudi fields to any `TrainingArguments` subclass: `class Config(GaudiArgumentsMixin, SFTConfig)`."""
+class GaudiArgumentsMixin(_Arguments):
+    """Adds the Gaudi fields to any `TrainingArguments` subclass: `class Config(GaudiArgumentsMixin, SFTConfig)`.
+
+    It also accepts the arguments of optimum-habana and transformers 4 that stock has dropped. Building the arguments
+    chooses the device and connects the ranks, so every rank must do it. docs/arguments.md explains each field.
+    """
+
+    if TYPE_CHECKING:  # what these two of stock's fields hold once the arguments are built
+        output_dir: str = ""
+        fsdp: bool | str | None = None  # type: ignore[assignment]
 
     use_habana: bool | None = switch("Run on the HPU. By default it is used if there is one. `use_cpu` wins.")
     gaudi_config_name: str | None = option(None, "A gaudi_config.json: its path, folder or name on the Hub.")
@@ -37,7 +47,7 @@ class GaudiArgumentsMixin(_Arguments):  # type: ignore[misc, valid-type]
     context_parallel_size: int = option(1, "With fsdp, the ranks that share one sequence. CUDA only.")
     use_zero3_leaf_promotion: bool = option(False, "With ZeRO-3, gather each block's weights together.")
     skip_padding: bool | None = switch("Repack causal-LM batches. By default on where the result stays the same.")
-    chunked_loss: bool | None = switch("Head and loss on labelled positions only, in chunks. The same default.")
+    chunked_loss: bool | None = switch("Compute logits for labelled positions only. By default on where that is safe.")
     shape_buckets: list[int] | None = option(
         None, "Lengths to pad batches up to, or 0 for none. By default automatic on devices that compile per shape."
     )
@@ -74,13 +84,14 @@ class GaudiArgumentsMixin(_Arguments):  # type: ignore[misc, valid-type]
     profiling_record_shapes: bool = option(True, "Put tensor shapes in the traces.")
     profiling_with_stack: bool = option(False, "Put Python stacks in the traces.")
 
-    def __init_subclass__(cls, **kwargs: Any) -> None:
+    def __init_subclass__(cls, **kwargs: object) -> None:
         super().__init_subclass__(**kwargs)
         # Without the decorator, a class that only combines two bases would take just this mixin's fields.
         if GaudiArgumentsMixin in cls.__bases__ and not vars(cls).get("__annotations__"):
             dataclass(cls)
 
     def __post_init__(self) -> None:
+        internals.check_names(internals.NAMES)
         _check_counts(self)
         before_connecting(self)
         super().__post_init__()
@@ -92,31 +103,30 @@ class GaudiArgumentsMixin(_Arguments):  # type: ignore[misc, valid-type]
 
 @dataclass
 class GaudiTrainingArguments(GaudiArgumentsMixin, TrainingArguments):
-    """`TrainingArguments` with the Gaudi fields."""
+    """`TrainingArguments` with the fields of `GaudiArgumentsMixin`. Stock's fields keep their order and defaults."""
 
 
 @dataclass
 class GaudiSeq2SeqTrainingArguments(GaudiArgumentsMixin, Seq2SeqTrainingArguments):
-    """`Seq2SeqTrainingArguments` with the Gaudi fields."""
+    """`Seq2SeqTrainingArguments` with the fields of `GaudiArgumentsMixin`."""
 
 
-def adopt(args: Any) -> None:
+def add_gaudi_fields(plain: TrainingArguments) -> None:
     """Give plain `TrainingArguments` the Gaudi fields, at their defaults."""
-    if isinstance(args, GaudiArgumentsMixin):
+    if isinstance(plain, GaudiArgumentsMixin):
         return
     for added in fields(GaudiArgumentsMixin):
-        vars(args).setdefault(added.name, added.default)
-    was_on_cpu = args.use_cpu
+        vars(plain).setdefault(added.name, added.default)
+    args, was_on_cpu = cast(GaudiArgumentsMixin, plain), plain.use_cpu
     before_connecting(args)
     if args.use_cpu != was_on_cpu or args.world_size < ranks.launched_ranks():
-        vars(args).pop("_setup_devices", None)
         args.dataloader_pin_memory &= not args.use_cpu
-        args.device  # noqa: B018  (connects the ranks)
+        internals.choose_device_again(args)
     after_connecting(args)
 
 
-def _check_counts(args: Any) -> None:
+def _check_counts(args: GaudiArgumentsMixin) -> None:
     for name, kind in GaudiArgumentsMixin.__annotations__.items():
         value, default = getattr(args, name), getattr(GaudiArgumentsMixin, name)
         if kind in (int, int | None) and value != default:
-            require_count(value, name, int(default != 0))
+            require_count(value, name, minimum=0 if default == 0 else 1)  # where 0 is the default, it means "off"

@@ -6,10 +6,10 @@ import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Literal
 
 from .. import ranks
-from ..messages import say
+from ..messages import warn_rank_zero
 from .manifest import MANIFEST, NewerFormatError, find_damage, write_manifest
 
 STAGING = "_incomplete"  # stock's uploads leave out names that start with an underscore
@@ -26,7 +26,7 @@ class Staging:
     def __init__(self, run_dir: Path, step: int, first_on_node: bool) -> None:
         self.run_dir, self.root, self.first_on_node = run_dir, run_dir / STAGING, first_on_node
         self.folder, self.final = self.root / f"checkpoint-{step}", run_dir / f"checkpoint-{step}"
-        self.keeper = False  # one rank per file system renames and removes
+        self.owns_filesystem = False  # true on one rank per file system, which renames and removes
         self.file_systems = 1
 
     @contextmanager
@@ -35,7 +35,7 @@ class Staging:
             self._open()
             yield
         except Exception as error:
-            if self.keeper and not (self.folder / MANIFEST).exists():
+            if self.owns_filesystem and not (self.folder / MANIFEST).exists():
                 shutil.rmtree(self.root, ignore_errors=True)  # gives a full disk its room back
             raise RuntimeError(
                 f"{self.final} could not be saved: {type(error).__name__}: {error}\nEarlier checkpoints are untouched. "
@@ -43,45 +43,46 @@ class Staging:
             ) from error
 
     def _open(self) -> None:
-        with ranks.together():
+        with ranks.together("clearing the staging folder"):
             if self.first_on_node:
                 shutil.rmtree(self.root, ignore_errors=True)
-        with ranks.together():
+        # Each node leaves a mark. Nodes that see each other's marks share a file system.
+        with ranks.together("making the staging folder"):
             if self.first_on_node:
                 self.folder.mkdir(parents=True, exist_ok=True)
                 (self.root / f"rank-{ranks.rank()}").touch()
         if self.first_on_node:
-            self.keeper = ranks.rank() == min(int(path.name[5:]) for path in self.root.glob("rank-*"))
-        self.file_systems = sum(ranks.exchange(self.keeper))
+            self.owns_filesystem = ranks.rank() == min(
+                int(path.name.removeprefix("rank-")) for path in self.root.glob("rank-*")
+            )
+        self.file_systems = sum(ranks.all_gather_json("counting file systems", self.owns_filesystem))
 
-    def commit(self, run: dict[str, Any]) -> None:
-        with ranks.together():
-            if self.keeper:
+    def commit(self, run: dict[str, int]) -> None:
+        with ranks.together("writing the manifest"):
+            if self.owns_filesystem:
                 for path in self.folder.rglob("*"):
                     _flush(path)
                 write_manifest(self.folder, run)
                 _flush(self.folder / MANIFEST, self.folder)
-        with ranks.together():
-            if self.keeper:
+        with ranks.together("publishing the checkpoint"):
+            if self.owns_filesystem:
                 _publish(self.folder, self.final)
 
     def remove_old(self, limit: int | None, best: str | None) -> None:
         """Keep `limit` checkpoints, and always the new one and the best. Damaged ones go first, then the oldest."""
-        with ranks.together():
-            if self.keeper:
-                kept = {self.final.name, Path(best or self.final).name}
-                found = _checkpoints(self.run_dir)
-                others = [(step, path) for step, path in found.items() if path.name not in kept]
-                surplus = len(found) - limit if limit and limit > 0 else 0
-                if surplus > 0:
-                    for *_, path in sorted((_worth(path), path.stat().st_mtime, step, path) for step, path in others)[
-                        :surplus
-                    ]:
+        with ranks.together("removing old checkpoints"):
+            if self.owns_filesystem:
+                found, kept = _checkpoints(self.run_dir), {self.final.name, Path(best or self.final).name}
+                if limit and 0 < limit < len(found):
+                    others = [found[step] for step in sorted(found) if found[step].name not in kept]
+                    others.sort(key=lambda path: (_keep_priority(path), path.stat().st_mtime))
+                    for path in others[: len(found) - limit]:
                         path.rename(self.root / f"old-{path.name}")
                 shutil.rmtree(self.root, ignore_errors=True)
 
 
-def _worth(folder: Path) -> int:
+def _keep_priority(folder: Path) -> int:
+    """0 for a damaged checkpoint, 1 for a whole one, and 2 for one that only a later release can judge."""
     try:
         return int(find_damage(folder) is None)
     except NewerFormatError:
@@ -108,12 +109,12 @@ def _publish(staged: Path, final: Path) -> None:
 
 
 def _damage_on_any_rank(folder: Path) -> str | None:
-    with ranks.together():
+    with ranks.together("looking for damage"):
         damage = find_damage(folder)
-    return next((found for found in ranks.exchange(damage) if found), None)
+    return next((found for found in ranks.all_gather_json("sharing damage", damage) if found), None)
 
 
-def choose_checkpoint(run_dir: Path, wanted: Any, first_on_node: bool) -> Path:
+def choose_checkpoint(run_dir: Path, wanted: str | os.PathLike[str] | Literal[True], first_on_node: bool) -> Path:
     """The checkpoint that `resume_from_checkpoint` means. All ranks get the same answer."""
     if wanted is not True:
         if damage := _damage_on_any_rank(Path(wanted)):
@@ -122,18 +123,20 @@ def choose_checkpoint(run_dir: Path, wanted: Any, first_on_node: bool) -> Path:
                 "to take the newest whole one."
             )
         return Path(wanted)
-    with ranks.together():  # a save that was killed between its last write and its rename
+    with ranks.together("finishing a save"):  # one that was killed between its last write and its rename
         for staged in _checkpoints(run_dir / STAGING).values() if first_on_node else ():
             whole = (staged / MANIFEST).exists() and find_damage(staged) is None
             if whole and not (run_dir / staged.name).exists():
                 with suppress(FileNotFoundError):  # another node on this file system was quicker
                     staged.rename(run_dir / staged.name)
-    steps = {step for theirs in ranks.exchange(list(_checkpoints(run_dir))) for step in theirs}
+    steps = {
+        step for theirs in ranks.all_gather_json("listing checkpoints", list(_checkpoints(run_dir))) for step in theirs
+    }
     for step in sorted(steps, reverse=True):
         folder = run_dir / f"checkpoint-{step}"
         if (damage := _damage_on_any_rank(folder)) is None:
             return folder
-        say(f"Passing over {folder}: {damage}.")
+        warn_rank_zero(f"Passing over {folder}: {damage}.")
     raise ValueError(
         f"No valid checkpoint found in output directory ({run_dir}). Check output_dir, or start a new run by leaving "
         "out resume_from_checkpoint."

@@ -2,11 +2,10 @@
 
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any
 
 from .. import ranks
 from ..fp8.layers import Fp8Layers
-from ..messages import say
+from ..messages import warn_rank_zero
 from .trees import load_tree, save_tree
 
 
@@ -14,22 +13,24 @@ def _path(folder: Path) -> Path:
     return folder / f"fp8_state_{ranks.rank()}.safetensors"
 
 
-def _setup(fp8: Fp8Layers, model_parallel_ranks: int) -> dict[str, Any]:
+def _setup(fp8: Fp8Layers, tp_size: int) -> dict[str, object]:
     recipe = {key: value for key, value in asdict(fp8.recipe).items() if key != "exclude_modules"}
-    return {"engine": fp8.engine.name, "ranks": [ranks.world_size(), model_parallel_ranks], **recipe}
+    return {"engine": fp8.engine.name, "ranks": [ranks.world_size(), tp_size], **recipe}
 
 
-def save_fp8_state(fp8: Fp8Layers, model_parallel_ranks: int, folder: Path) -> None:
+def save_fp8_state(fp8: Fp8Layers, tp_size: int, folder: Path) -> None:
     try:
-        save_tree({"setup": _setup(fp8, model_parallel_ranks), "layers": fp8.state()}, _path(folder))
+        save_tree({"setup": _setup(fp8, tp_size), "layers": fp8.state()}, _path(folder))
     except TypeError as error:  # an engine release with state that we do not know must not cost the checkpoint
-        say(f"The FP8 scales are not saved ({error}). A resumed run will measure them again.")
+        warn_rank_zero(f"The FP8 scales are not saved ({error}). A resumed run will measure them again.")
 
 
-def load_fp8_state(fp8: Fp8Layers, model_parallel_ranks: int, folder: Path) -> None:
+def load_fp8_state(fp8: Fp8Layers, tp_size: int, folder: Path) -> None:
     saved = load_tree(_path(folder)) if _path(folder).exists() else None
-    if saved is not None and saved["setup"] == _setup(fp8, model_parallel_ranks):
+    if saved is not None and saved["setup"] == _setup(fp8, tp_size):
         fp8.load_state(saved["layers"])
     else:
         fp8.load_state({})
-        say(f"{folder} has no FP8 scales for this engine, recipe and number of ranks. They are measured again.")
+        warn_rank_zero(
+            f"{folder} has no FP8 scales for this engine, recipe and number of ranks. They are measured again."
+        )

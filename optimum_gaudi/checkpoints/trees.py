@@ -11,13 +11,17 @@ from safetensors.torch import save_file
 
 from ..tensors import dtype_name
 
-_SEQUENCES: dict[str, Any] = {"list": list, "tuple": tuple, "deque": deque}
+_SEQUENCES: dict[str, type[list[object] | tuple[object, ...] | deque[object]]] = {
+    "list": list,
+    "tuple": tuple,
+    "deque": deque,
+}
 
 
-def save_tree(tree: Any, path: Path) -> None:
+def save_tree(tree: object, path: Path) -> None:
     tensors: dict[str, torch.Tensor] = {}
 
-    def encode(value: Any) -> Any:
+    def encode(value: object) -> object:
         if isinstance(value, torch.Tensor):
             key = str(len(tensors))
             tensors[key] = value.detach().to("cpu", copy=True).contiguous()
@@ -40,7 +44,7 @@ def save_tree(tree: Any, path: Path) -> None:
 def load_tree(path: Path) -> Any:
     with safe_open(path, framework="pt") as file:
 
-        def decode(value: Any) -> Any:
+        def decode(value: object) -> object:
             if not isinstance(value, dict):
                 return value
             ((kind, content),) = value.items()

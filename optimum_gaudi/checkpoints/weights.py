@@ -2,7 +2,7 @@
 
 import json
 from pathlib import Path
-from typing import Any
+from typing import Literal, cast
 
 import torch
 from safetensors.torch import load_file, save_file
@@ -10,37 +10,39 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from .. import ranks
-from ..sharding.host_memory import loading_into_files
-from ..sharding.layout import Layout
+from ..layouts.base import Layout
+from ..loading.host_memory import loading_into_files
 from ..structure import first_names, has_adapters, named_tensors, unique_tensors, unwrapped
 
 Tensors = dict[str, torch.Tensor]
 EXTRA_WEIGHTS = "extra_weights.safetensors"
 
 
-def outline_of(model: nn.Module, layout: Layout) -> Tensors:
-    """The model's state dict with no values, one stand-in per tensor so that ties show."""
+def meta_state_dict(model: nn.Module, layout: Layout) -> Tensors:
+    """The model's state dict with no values, one placeholder per tensor so that ties show."""
     tensors = named_tensors(model)
     first = first_names(tensors)
-    stand_ins = {
-        name: torch.empty(layout.shape(name, tensors[name]), dtype=tensors[name].dtype, device="meta")
+    placeholders = {
+        name: torch.empty(layout.full_shape(name, tensors[name]), dtype=tensors[name].dtype, device="meta")
         for name in first.values()
     }
     keys = layout.state_keys or model.state_dict()
-    return {key: stand_ins[first[key]] for key in keys if key in first}
+    return {key: placeholders[first[key]] for key in keys if key in first}
 
 
-def adapter_keys(model: nn.Module, outline: Tensors, **options: Any) -> dict[str, dict[str, str]]:
+def adapter_keys(
+    model: nn.Module, meta_state: Tensors, embeddings: bool | Literal["auto"] = "auto"
+) -> dict[str, dict[str, str]]:
     """For each adapter, the key in PEFT's file of each tensor that it stores unchanged."""
     from peft import get_peft_model_state_dict
 
-    names = {id(stand_in): name for name, stand_in in reversed(outline.items())}
+    names = {id(placeholder): name for name, placeholder in reversed(meta_state.items())}
     prefix = "base_model.model." if isinstance(model, PreTrainedModel) else ""
     keys = {}
-    for adapter in model.peft_config:
+    for adapter in getattr(model, "peft_config", ()):
         try:
             with unwrapped(model):
-                stored = get_peft_model_state_dict(model, dict(outline), adapter, **options)
+                stored = get_peft_model_state_dict(model, dict(meta_state), adapter, save_embedding_layers=embeddings)
         except NotImplementedError:  # it needs the values, as AdaLoRA does to prune, so nothing is stored unchanged
             stored = {}
         keys[adapter] = {prefix + key: names[id(value)] for key, value in stored.items() if id(value) in names}
@@ -52,11 +54,13 @@ def save_extra_weights(model: nn.Module, layout: Layout, folder: Path, leader: b
     if not has_adapters(model):
         return
     tensors = unique_tensors(model)
-    with ranks.together():
-        keys = adapter_keys(model, outline_of(model, layout), save_embedding_layers=False) if leader else {}
+    with ranks.together("listing adapter weights"):
+        keys = adapter_keys(model, meta_state_dict(model, layout), embeddings=False) if leader else {}
     stored = {name for adapter in keys.values() for name in adapter.values()}
-    names = ranks.from_rank_zero([name for name, t in tensors.items() if t.requires_grad and name not in stored])
-    extra = {name: layout.read(name, tensors[name]).cpu().contiguous() for name in names}
+    names = ranks.broadcast_json(
+        "extra weights", [name for name, t in tensors.items() if t.requires_grad and name not in stored]
+    )
+    extra = {name: layout.gather_full(name, tensors[name]).cpu().contiguous() for name in names}
     if extra and leader:
         save_file(extra, folder / EXTRA_WEIGHTS)
 
@@ -66,8 +70,8 @@ def _read_extra_weights(folder: Path) -> Tensors:
 
 
 def load_extra_weights(model: nn.Module, layout: Layout, folder: Path) -> None:
-    if ranks.from_rank_zero((folder / EXTRA_WEIGHTS).exists()):
-        layout.load(model, _read_extra_weights(folder))
+    if ranks.broadcast_json("looking for extra weights", (folder / EXTRA_WEIGHTS).exists()):
+        layout.load_from_rank_zero(model, _read_extra_weights(folder))
 
 
 def weight_files(folder: Path) -> list[Path]:
@@ -79,41 +83,40 @@ def weight_files(folder: Path) -> list[Path]:
 
 def load_weights(model: nn.Module, layout: Layout, folder: Path) -> None:
     """Rank 0 reads a saved model or adapter, and every rank takes its share."""
-    layout.settle(model)
+    layout.reshard(model)
     sources: Tensors = {}
-    with ranks.together():
+    with ranks.together("reading weights"):
         if ranks.rank() == 0:
             sources = _read(model, layout, folder)
-    layout.load(model, sources)
+    layout.load_from_rank_zero(model, sources)
 
 
 def _read(model: nn.Module, layout: Layout, folder: Path) -> Tensors:
-    outline, tensors = outline_of(model, layout), named_tensors(model)
+    meta_state, tensors = meta_state_dict(model, layout), named_tensors(model)
     saved = _read_extra_weights(folder)
     if has_adapters(model):
-        for adapter, keys in adapter_keys(model, outline, save_embedding_layers=True).items():
+        for adapter, keys in adapter_keys(model, meta_state, embeddings=True).items():
             path = folder / ("" if adapter == "default" else adapter) / "adapter_model.safetensors"
             path = path if path.exists() else folder / "adapter_model.safetensors"
             saved |= {keys[key]: value for key, value in load_file(path).items() if key in keys}
     else:
         for path in weight_files(folder):
             saved |= load_file(path)
-        if isinstance(model, PreTrainedModel) and any(key not in outline for key in saved):
+        if isinstance(model, PreTrainedModel) and any(key not in meta_state for key in saved):
             # The file has the keys of the original checkpoint, which transformers renames or fuses on load.
-            model_class: Any = next(cls for cls in type(model).__mro__ if not cls.__name__.startswith("FSDP"))
-            dtype = max(
-                (value.dtype for value in saved.values() if value.is_floating_point()), key=lambda d: d.itemsize
-            )
+            model_class = next(cls for cls in type(model).__mro__ if not cls.__name__.startswith("FSDP"))
+            dtype = max((t.dtype for t in saved.values() if t.is_floating_point()), key=lambda dtype: dtype.itemsize)
             with loading_into_files():
-                saved = model_class.from_pretrained(folder, dtype=dtype).state_dict()
+                saved = cast(type[PreTrainedModel], model_class).from_pretrained(folder, dtype=dtype).state_dict()
     first = first_names(tensors)
-    sources = {first[key]: value for key, value in saved.items() if key in outline}
-    for key, stand_in in outline.items():
+    sources = {first[key]: value for key, value in saved.items() if key in meta_state}
+    for key, placeholder in meta_state.items():
         value = sources.get(first[key])
-        if tensors[key].requires_grad if value is None else value.shape != stand_in.shape:
+        missing = value is None and tensors[key].requires_grad
+        if missing or (value is not None and value.shape != placeholder.shape):
             found = "no such tensor" if value is None else f"shape {list(value.shape)}"
             raise ValueError(
-                f"The model needs '{key}' of shape {list(stand_in.shape)}, and {folder} has {found}. "
+                f"The model needs '{key}' of shape {list(placeholder.shape)}, and {folder} has {found}. "
                 "Build the model as in the run that wrote the checkpoint."
             )
     return sources

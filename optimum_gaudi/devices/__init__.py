@@ -1,11 +1,19 @@
-"""The one seam to the hardware."""
+"""All that depends on the hardware. Vendor packages are imported here only, and only when their device is used."""
 
-from typing import Any
+import torch
 
-from .host import Device
+from ..settings import DeviceSettings
+from .base import Device
+from .host import Host
 from .hpu import Hpu
 from .xla import Xla
 
 
-def device_for(args: Any) -> Device:
-    return {"hpu": Hpu, "xla": Xla}.get(args.device.type, Device)(args)
+def device_for(chosen: torch.device, settings: DeviceSettings) -> Device:
+    """`chosen` is the device that stock's arguments picked."""
+    if chosen.type == "hpu":
+        return Hpu(torch.device("hpu", 0), settings)  # each process sees its own card as the first
+    if chosen.type == "xla":
+        return Xla(chosen, settings)
+    # accelerate 1.16 numbers CPU ranks' devices ("cpu:0"), which FSDP takes for a mismatch with "cpu".
+    return Host(torch.device("cpu") if chosen.type == "cpu" else chosen, settings)

@@ -2,49 +2,56 @@
 
 import inspect
 import os
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property
 from importlib import import_module
+from types import ModuleType
 from typing import Any
 
 import torch
 from torch import nn
+from transformers.training_args import OptimizerNames
 
-from ..compat.gaudi_config import GaudiConfig
+from ..forwards import Forward, temporary_forward
 from ..fp8.engine import Engine
 from ..fp8.layers import Fp8Layers
 from ..fp8.recipe import Recipe
 from ..fp8.transformer_engine import TransformerEngine
-from ..messages import say
+from ..messages import warn_rank_zero
 from ..overrides import override
+from ..settings import DeviceSettings
+from ..settings.gaudi_config import GaudiConfig
 from ..structure import pretrained_model
-from .host import FUSED_ATTENTION, Device, Optimizer, turn_off_hub_kernels
+from .base import FUSED_ATTENTION, Device, Memory, OptimizerChoice
 from .hpu_attention import Attention, install_attention
 from .hpu_kernels import fuse_rms_norms, portable_adamw
 
 _FLASH_OPTIONS = ("causal_mask", "recompute", "fast_softmax", "fp8")
 
 
-def bridge(module: str) -> Any:
+def bridge(module: str) -> ModuleType:
+    """A module of Intel's PyTorch bridge, the package that adds the `hpu` device to torch."""
     return import_module(f"habana_frameworks.torch.{module}")
+
+
+def _torch_hpu() -> ModuleType:
+    return torch.get_device_module("hpu")
 
 
 class Hpu(Device):
     compiles_per_shape = True
 
-    def __init__(self, args: Any) -> None:
-        super().__init__(args)
-        self.torch_device = torch.device("hpu", 0)  # each process sees its own card as the first
+    def __init__(self, torch_device: torch.device, settings: DeviceSettings) -> None:
+        super().__init__(torch_device, settings)
         self.lazy: bool = bridge("utils.internal").is_lazy()
-        self.config = GaudiConfig()
         self._attention: Attention | None = None
-        self._graphs: dict[nn.Module, Any] = {}
+        self._graphs: dict[nn.Module, Forward] = {}
         self._said_why_no_graphs = False
-        self._kernels: dict[str, Any] = {}
+        self._kernels: dict[str, object] = {}
 
-    def check_arguments(self) -> None:
-        args, mode = self.args, "lazy" if self.lazy else "eager"
+    def check(self) -> None:
+        settings, mode = self.settings, "lazy" if self.lazy else "eager"
 
         def needs(option: str, lazy: bool) -> None:
             if lazy != self.lazy:
@@ -53,88 +60,89 @@ class Hpu(Device):
                     f"was fixed when torch was imported. Start it with PT_HPU_LAZY_MODE={int(lazy)}, or drop {option}."
                 )
 
-        if args.use_lazy_mode is not None:
-            needs(f"use_lazy_mode={args.use_lazy_mode}", args.use_lazy_mode)
+        if settings.use_lazy_mode is not None:
+            needs(f"use_lazy_mode={settings.use_lazy_mode}", settings.use_lazy_mode)
         for option in ("use_hpu_graphs_for_training", "use_hpu_graphs_for_inference", "torch_compile", "fsdp"):
-            if getattr(args, option):
+            if getattr(settings, option):
                 needs(option, lazy="graphs" in option)
-        if args.deepspeed_plugin is not None:  # ZeRO-3 loads straight onto the card, where Hub kernels raise
+        if settings.deepspeed:  # ZeRO-3 loads straight onto the card, where Hub kernels raise
             os.environ.setdefault("USE_HUB_KERNELS", "0")
-        if args.pipelining_fwd_bwd and not self.lazy:
-            say("pipelining_fwd_bwd has no effect in eager mode, where nothing waits to be launched.")
-        if args.use_hpu_graphs_for_training and (args.fp8 or args.deepspeed):
+        if settings.pipelining_fwd_bwd and not self.lazy:
+            warn_rank_zero("pipelining_fwd_bwd has no effect in eager mode, where nothing waits to be launched.")
+        if settings.use_hpu_graphs_for_training and (settings.fp8 or settings.deepspeed):
             raise ValueError(
-                f"use_hpu_graphs_for_training does not go with {'fp8' if args.fp8 else 'deepspeed'}: a replayed "
+                f"use_hpu_graphs_for_training does not go with {'fp8' if settings.fp8 else 'deepspeed'}: a replayed "
                 "graph skips the Python that it runs around each layer. Drop one of the two."
             )
-        graphs = args.use_hpu_graphs_for_training or args.use_hpu_graphs_for_inference
-        if not graphs and (args.max_hpu_graphs or args.disable_tensor_cache_hpu_graphs):
-            say("max_hpu_graphs and disable_tensor_cache_hpu_graphs have no effect while HPU graphs are off.")
+        graphs = settings.use_hpu_graphs_for_training or settings.use_hpu_graphs_for_inference
+        if not graphs and (settings.max_hpu_graphs or settings.disable_tensor_cache_hpu_graphs):
+            warn_rank_zero(
+                "max_hpu_graphs and disable_tensor_cache_hpu_graphs have no effect while HPU graphs are off."
+            )
 
     def configure(self, config: GaudiConfig) -> None:
-        self.config, args = config, self.args
-        if config.use_torch_autocast and args.mixed_precision == "no" and args.deepspeed_plugin is None:
-            args.bf16, args.mixed_precision = True, "bf16"
+        self.config, optim = config, OptimizerNames(self.settings.optim).value
         if config.use_dynamic_shapes:
-            torch.hpu.enable_dynamic_shape()
-        if config.use_fused_adam and not args.optim.startswith("adamw_torch"):
-            say(f"The Gaudi config's use_fused_adam has no effect: optim={args.optim.value} was asked for.")
+            _torch_hpu().enable_dynamic_shape()
+        if config.use_fused_adam and not optim.startswith("adamw_torch"):
+            warn_rank_zero(f"The Gaudi config's use_fused_adam has no effect: optim={optim} was asked for.")
         if config.autocast_bf16_ops or config.autocast_fp32_ops or any("hmp_" in key for key in config.other_keys):
-            say(
+            warn_rank_zero(
                 "The Gaudi config's op lists have no effect, as the bridge reads them when torch is imported. Put them "
                 "in files named by PT_HPU_AUTOCAST_LOWER_PRECISION_OPS_LIST and PT_HPU_AUTOCAST_FP32_OPS_LIST."
             )
 
     def describe(self) -> str:
-        hint = "" if self.lazy or self.args.torch_compile else " (torch_compile=True is advised)"
-        return f"hpu, {torch.hpu.get_device_name()}, {'lazy' if self.lazy else 'eager'} mode{hint}"
+        hint = "" if self.lazy or self.settings.torch_compile else " (torch_compile=True is advised)"
+        return f"hpu, {_torch_hpu().get_device_name()}, {'lazy' if self.lazy else 'eager'} mode{hint}"
 
     def _kernel(self, module: str, name: str) -> Any:
         """An optional fused kernel, or None."""
-        if not self.args.use_fused_kernels:
+        if not self.settings.use_fused_kernels:
             return None
         if name not in self._kernels:
             try:
                 self._kernels[name] = getattr(bridge(module), name)
             except (ImportError, AttributeError) as error:
                 self._kernels[name] = None
-                say(f"This Gaudi software has no {name} ({error}), so torch's own version is used.")
+                warn_rank_zero(f"This Gaudi software has no {name} ({error}), so torch's own version is used.")
         return self._kernels[name]
 
     # The model
 
-    def admit(self, model: nn.Module) -> None:
-        turn_off_hub_kernels(model)
-
     def fp8_engine(self, recipe: Recipe) -> Engine:
-        card = torch.hpu.get_device_name()
-        if card == "GAUDI" or (card == "GAUDI2" and self.args.flash_attention_fp8):
+        card = _torch_hpu().get_device_name()
+        if card == "GAUDI" or (card == "GAUDI2" and self.settings.flash_attention_fp8):
             option, needed = ("fp8", "Gaudi2") if card == "GAUDI" else ("flash_attention_fp8", "Gaudi3")
             raise ValueError(f"{option}=True needs a {needed} or later, and this card is a {card}. Turn it off.")
-        return TransformerEngine(recipe, self.torch_device, self.args.minimize_memory)
+        return TransformerEngine(recipe, self.torch_device, self.settings.minimize_memory)
 
     def install_kernels(self, model: nn.Module, fp8: Fp8Layers | None) -> list[str]:
-        asked, used = self.args.attn_implementation, []
+        asked, used = self.settings.attn_implementation, []
         if asked in (None, FUSED_ATTENTION, "sdpa"):
             fused = None if asked == "sdpa" else self._kernel("hpex.kernels", "FusedSDPA")
-            self._attention = install_attention(model, Attention(fused, self.args), insist=asked is not None)
+            self._attention = install_attention(model, Attention(fused, self.settings), insist=asked is not None)
         else:
             used += super().install_kernels(model, fp8)
-        flash = [f"flash_attention_{name}" for name in _FLASH_OPTIONS if getattr(self.args, f"flash_attention_{name}")]
+        flash = [
+            f"flash_attention_{name}" for name in _FLASH_OPTIONS if getattr(self.settings, f"flash_attention_{name}")
+        ]
         if self._attention is not None and self._attention.fused is not None:
             used.append("FusedSDPA")
-            if self.args.flash_attention_fp8 and fp8 is not None:
+            if self.settings.flash_attention_fp8 and fp8 is not None:
                 self._attention.use_fp8(model, fp8)
                 used.append("FP8 attention")
-        elif unused := flash + [f"attn_implementation={asked}"] * (asked == FUSED_ATTENTION):
-            say(f"{type(model).__name__} does not run on FusedSDPA here, so these have no effect: {', '.join(unused)}.")
+        elif unused := [*flash, f"attn_implementation={asked}"] if asked == FUSED_ATTENTION else flash:
+            warn_rank_zero(
+                f"{type(model).__name__} does not run on FusedSDPA here, so these have no effect: {', '.join(unused)}."
+            )
         norm = self._kernel("hpex.normalization", "FusedRMSNorm")
         if norm is not None and (fused_norms := fuse_rms_norms(model, norm)):
             used.append(f"{fused_norms} x FusedRMSNorm")
         return used
 
     def capture_training(self, model: nn.Module) -> None:
-        if not self.args.use_hpu_graphs_for_training:
+        if not self.settings.use_hpu_graphs_for_training:
             return
         target = pretrained_model(model) or model
         kinds = {parameter.kind for parameter in inspect.signature(target.forward).parameters.values()}
@@ -143,65 +151,64 @@ class Hpu(Device):
                 f"use_hpu_graphs_for_training cannot record {type(target).__name__}: its forward takes *args or "
                 "positional-only parameters. Name the parameters, or drop the option."
             )
-        cacher = bridge("hpu").ModuleCacher(max_graphs=self.args.max_hpu_graphs or 10)
+        cacher = bridge("hpu").ModuleCacher(max_graphs=self.settings.max_hpu_graphs or 10)
         cacher(
             model=target,
             inplace=True,
             allow_unused_input=True,
-            have_grad_accumulation=self.args.gradient_accumulation_steps > 1,
-            disable_tensor_cache=self.args.disable_tensor_cache_hpu_graphs,
+            have_grad_accumulation=self.settings.gradient_accumulation_steps > 1,
+            disable_tensor_cache=self.settings.disable_tensor_cache_hpu_graphs,
         )
 
-    @contextmanager
-    def evaluating(self, model: nn.Module, sharded: bool) -> Iterator[None]:
-        if not self.args.use_hpu_graphs_for_inference:
-            yield
-        elif sharded or getattr(self.args, "predict_with_generate", False):
+    def evaluating(self, model: nn.Module, no_replay_reason: str | None) -> AbstractContextManager[None]:
+        if not self.settings.use_hpu_graphs_for_inference:
+            return nullcontext()
+        if no_replay_reason:
             if not self._said_why_no_graphs:
-                reason = "weights are gathered layer by layer" if sharded else "each generated token has a new shape"
-                say(f"use_hpu_graphs_for_inference is not applied: {reason}, which a replayed graph cannot follow.")
+                warn_rank_zero(
+                    f"use_hpu_graphs_for_inference is not applied: {no_replay_reason}, which a replayed graph "
+                    "cannot follow."
+                )
                 self._said_why_no_graphs = True
-            yield
-        else:
-            # The bridge replaces forward for good. Training must not run through it, so it is only lent.
-            with override(model, "forward", self._graphs.get(model) or model.forward):
-                if model not in self._graphs:
-                    bridge("hpu").wrap_in_hpu_graph(
-                        model,
-                        disable_tensor_cache=self.args.disable_tensor_cache_hpu_graphs,
-                        max_graphs=self.args.max_hpu_graphs,
-                    )
-                    self._graphs[model] = model.forward
-                yield
+            return nullcontext()
+        if model not in self._graphs:
+            # The bridge replaces `forward` for good, but training must not run through the graph.
+            with temporary_forward(model, model.forward):
+                bridge("hpu").wrap_in_hpu_graph(
+                    model,
+                    disable_tensor_cache=self.settings.disable_tensor_cache_hpu_graphs,
+                    max_graphs=self.settings.max_hpu_graphs,
+                )
+                self._graphs[model] = model.forward
+        return temporary_forward(model, self._graphs[model])
 
     # A step
 
-    def training_on(self, batch: Any) -> AbstractContextManager[Any]:
+    def training(self, batch: object) -> AbstractContextManager[None]:
         # A recorded graph would keep the first batch's answer.
-        if self._attention is None or self.args.use_hpu_graphs_for_training:
+        if self._attention is None or self.settings.use_hpu_graphs_for_training:
             return nullcontext()
         return override(self._attention, "padding_is_harmless", self._attention.may_ignore_padding(batch))
 
-    def adamw(self, stock: Optimizer, parameters: list[nn.Parameter], sharded: bool) -> Optimizer:
-        kind, settings = stock
-        plain = {key: value for key, value in settings.items() if key != "fused"}
+    def adamw(self, stock: OptimizerChoice, parameters: list[nn.Parameter], whole: bool) -> OptimizerChoice:
+        kind, options = stock[0], dict(stock[1])
+        fused_by_optim, asked = options.pop("fused", False), self.config.use_fused_adam
         # FusedAdamW holds moments of the whole shape, and rounds its step size to the weights' dtype.
-        fits, asked = not sharded and _all_fp32(parameters), self.config.use_fused_adam
+        fits = whole and _all_fp32(parameters)
         if asked and not fits:
-            say("The Gaudi config's use_fused_adam has no effect: FusedAdamW is right only for whole fp32 weights.")
-        if (
-            fits
-            and (settings.get("fused") if asked is None else asked)
-            and (fused := self._kernel("hpex.optimizers", "FusedAdamW"))
-        ):
-            return portable_adamw(fused), plain
-        return kind, plain | {"foreach": True}  # the bridge has no kernel for torch's fused=True
+            warn_rank_zero(
+                "The Gaudi config's use_fused_adam has no effect: FusedAdamW is right only for whole fp32 weights."
+            )
+        wanted = fused_by_optim if asked is None else asked
+        if fits and wanted and (fused := self._kernel("hpex.optimizers", "FusedAdamW")):
+            return portable_adamw(fused), options
+        return kind, options | {"foreach": True}  # the bridge has no kernel for torch's fused=True
 
-    def clipper(self, parameters: list[nn.Parameter]) -> Callable[[], torch.Tensor] | None:
-        fits = _all_fp32(parameters) and not self.args.fp16 and self.config.use_fused_clip_norm is not False
+    def clipper(self, parameters: list[nn.Parameter], max_norm: float) -> Callable[[], torch.Tensor] | None:
+        fits = _all_fp32(parameters) and not self.settings.fp16 and self.config.use_fused_clip_norm is not False
         if not fits or (kind := self._kernel("hpex.normalization", "FusedClipNorm")) is None:
             return None
-        fused = kind(parameters, self.args.max_grad_norm)
+        fused = kind(parameters, max_norm)
         return lambda: fused.clip_norm(parameters).reshape(())
 
     def mark_step(self) -> None:
@@ -209,7 +216,7 @@ class Hpu(Device):
             bridge("core").mark_step()
 
     def synchronize(self) -> None:
-        torch.hpu.synchronize()
+        _torch_hpu().synchronize()
 
     # Measurements
 
@@ -219,16 +226,18 @@ class Hpu(Device):
         try:
             found = {key: bridge("hpu.metrics").metric_global(name) for key, name in names.items()}
         except (ImportError, AttributeError) as error:
-            say(f"This Gaudi software has no metrics ({error}), so compilations and CPU fallbacks are not logged.")
+            warn_rank_zero(
+                f"This Gaudi software has no metrics ({error}), so compilations and CPU fallbacks are not logged."
+            )
             return {}
         return {key: metric for key, metric in found.items() if metric is not None}
 
     def counters(self) -> dict[str, float]:
         return {key: dict(metric.stats())["TotalNumber"] for key, metric in self._metrics.items()}
 
-    def memory(self) -> tuple[int, int, int]:
-        stats = torch.hpu.memory_stats()
-        return stats["InUse"], stats["MaxInUse"], stats["Limit"]
+    def memory(self) -> Memory:
+        stats = _torch_hpu().memory_stats()
+        return Memory(stats["InUse"], stats["MaxInUse"], stats["Limit"])
 
 
 def _all_fp32(parameters: list[nn.Parameter]) -> bool:

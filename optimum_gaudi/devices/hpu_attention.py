@@ -1,7 +1,7 @@
 """FusedSDPA for every model that uses transformers' attention and mask registries."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import nn
@@ -10,21 +10,26 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
 
 from ..fp8.layers import Fp8Layers
-from ..fp8.transformer_engine import Fp8Attention
+from ..fp8.transformer_engine import Fp8Attention, TransformerEngine
+from ..internals import attention_name, can_switch_to_sdpa
+from ..settings import HpuSettings
+from ..structure import outermost_pretrained
 from ..tensors import additive_mask, compute_dtype
-from .host import FUSED_ATTENTION, outermost_pretrained
+from .base import FUSED_ATTENTION
 
 UNFUSED_ATTENTION = "gaudi_sdpa"
 _BEYOND_THE_KERNEL = ("position_bias", "softcap", "s_aux")
 
 
 class Attention:
-    def __init__(self, fused: Any, args: Any) -> None:
+    """The attention and mask functions of one trainer. `fused` is Intel's FusedSDPA, or None for torch's SDPA."""
+
+    def __init__(self, fused: Any, settings: HpuSettings) -> None:
         self.fused = fused
         self.name = UNFUSED_ATTENTION if fused is None else FUSED_ATTENTION
-        self.recompute = args.flash_attention_recompute is not False  # never None: that breaks a compiled graph
-        self.fast_softmax = args.flash_attention_fast_softmax
-        self.right_padding_is_harmless = args.flash_attention_causal_mask
+        self.recompute = settings.flash_attention_recompute is not False  # never None: that breaks a compiled graph
+        self.fast_softmax = settings.flash_attention_fast_softmax
+        self.right_padding_is_harmless = settings.flash_attention_causal_mask
         self.padding_is_harmless = False
         self.decoder_only = True
         self.fp8: dict[nn.Module, Fp8Attention] = {}
@@ -32,9 +37,11 @@ class Attention:
     def use_fp8(self, model: nn.Module, fp8: Fp8Layers) -> None:
         for name, module in model.named_modules():
             if hasattr(module, "is_causal"):
-                self.fp8[module] = fp8.layers[name] = Fp8Attention(fp8.engine, self.fused, self.recompute)
+                self.fp8[module] = fp8.layers[name] = Fp8Attention(
+                    cast(TransformerEngine, fp8.engine), self.fused, self.recompute
+                )
 
-    def may_ignore_padding(self, batch: Any) -> bool:
+    def may_ignore_padding(self, batch: object) -> bool:
         """Whether the causal rule alone keeps this host batch's padding from every real token."""
         mask = batch.get("attention_mask") if isinstance(batch, Mapping) else None
         if not self.decoder_only or not isinstance(mask, torch.Tensor) or mask.ndim != 2 or not mask.is_cpu:
@@ -47,8 +54,10 @@ class Attention:
         if settings.get("attention_mask") is None:
             return sdpa_mask(**settings)
         if self.padding_is_harmless and settings.get("allow_is_causal_skip", True):
-            return sdpa_mask(**settings | {"attention_mask": None})
-        return sdpa_mask(**settings | {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False})
+            settings["attention_mask"] = None
+        else:
+            settings.update(allow_is_causal_skip=False, allow_is_bidirectional_skip=False)
+        return sdpa_mask(**settings)
 
     def forward(
         self,
@@ -106,6 +115,6 @@ def install_attention(model: nn.Module, attention: Attention, insist: bool) -> A
 
 
 def _can_switch(part: PreTrainedModel, insist: bool) -> bool:
-    on_sdpa = part.config._attn_implementation in ("sdpa", FUSED_ATTENTION, UNFUSED_ATTENTION)
+    on_sdpa = attention_name(part.config) in ("sdpa", FUSED_ATTENTION, UNFUSED_ATTENTION)
     capped = getattr(part.config, "attn_logit_softcapping", None) is not None
-    return part._can_set_attn_implementation() and part._supports_sdpa and (on_sdpa or (insist and not capped))
+    return can_switch_to_sdpa(part) and (on_sdpa or (insist and not capped))

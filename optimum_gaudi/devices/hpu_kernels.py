@@ -1,33 +1,33 @@
 """Fits Intel's fused RMSNorm and AdamW to any model and to torch's checkpoints."""
 
 import inspect
+from collections.abc import Callable
 from functools import cache
 from typing import Any
 
 import torch
 from torch import nn
 
+from ..forwards import StandIn, replace_forward
+from ..internals import run_with_weights, whole_shape
 from ..overrides import override
-from ..structure import replace_forward, run_with_weights, whole_shape
 
 
-class _FusedNorm:
-    """Stands in for one module's `forward`."""
-
+class _FusedNorm(StandIn):
     def __init__(self, module: nn.Module, kernel: Any, eps: float) -> None:
         self.module, self.kernel, self.eps = module, kernel, eps
 
     def __call__(self, hidden_states: torch.Tensor) -> torch.Tensor:
         weight = self.module.weight
         if hidden_states.device.type != "hpu" or hidden_states.dtype != weight.dtype:
-            return type(self.module).forward(self.module, hidden_states)
+            return self.original(hidden_states)
         return self.kernel.apply(hidden_states, weight, self.eps)
 
 
 def fuse_rms_norms(model: nn.Module, kernel: Any) -> int:
     found = {module: eps for module in model.modules() if (eps := _rms_norm_eps(module)) is not None}
     for module, eps in found.items():
-        replace_forward(module, _FusedNorm(module, kernel, eps))
+        replace_forward(_FusedNorm(module, kernel, eps))
     return len(found)
 
 
@@ -52,19 +52,21 @@ def _rms_norm_eps(module: nn.Module) -> float | None:
 
 
 @cache
-def portable_adamw(fused: Any) -> Any:
+def portable_adamw(fused: Any) -> type[torch.optim.Optimizer]:
     class FusedAdamW(fused):
         """Takes torch's parameter groups and reads and writes torch's state.
 
         Intel's class cannot step an empty group, and counts steps per group where torch counts per parameter.
         """
 
-        def __init__(self, params: list[dict[str, Any]], **settings: Any) -> None:
+        param_groups: list[dict[str, Any]]
+
+        def __init__(self, params: list[dict[str, Any]], **settings: object) -> None:
             super().__init__([group for group in params if group["params"]], **settings)
             filled = iter(self.param_groups)
             self.param_groups = [next(filled) if group["params"] else self.defaults | group for group in params]
 
-        def step(self, closure: Any = None) -> Any:
+        def step(self, closure: Callable[[], float] | None = None) -> float | None:
             with override(self, "param_groups", [group for group in self.param_groups if group["params"]]):
                 return super().step(closure)
 

@@ -4,18 +4,20 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
 from importlib import import_module
-from typing import Any
+from types import ModuleType
 
 import torch
 from torch import nn
 
 from .. import ranks
 from ..fp8.layers import Fp8Layers
-from ..messages import say
-from .host import FUSED_ATTENTION, Device, Optimizer, outermost_pretrained, turn_off_hub_kernels
+from ..internals import replace_checkpointing
+from ..messages import warn_rank_zero
+from .base import Axes, Memory, OptimizerChoice, SpmdDevice, set_attention
+from .host import process_memory
 
 
-def _xla(module: str = "") -> Any:
+def _xla(module: str = "") -> ModuleType:
     return import_module(f"torch_xla.{module}".rstrip("."))
 
 
@@ -30,15 +32,14 @@ def start_spmd() -> None:
         _xla("runtime").use_spmd()
 
 
-class Xla(Device):
+class Xla(SpmdDevice):
     compiles_per_shape = True
-    spmd = True
 
     @property
     def count(self) -> int:
         return _xla("runtime").global_runtime_device_count()
 
-    def check_arguments(self) -> None:
+    def check(self) -> None:
         refusals = {
             "fp8": "there is no FP8 engine for XLA. Use bf16=True",
             "fp16": "XLA trains in bf16. Use bf16=True",
@@ -46,35 +47,27 @@ class Xla(Device):
             "torch_compile": "XLA compiles every step already. Drop it",
         }
         for option, cure in refusals.items():
-            if getattr(self.args, option):
+            if getattr(self.settings, option):
                 raise ValueError(f"{option} cannot be used on XLA: {cure}.")
-        super().check_arguments()
+        super().check()
 
     def describe(self) -> str:
         return f"xla, {self.count} x {_xla('runtime').device_type()}"
 
-    def admit(self, model: nn.Module) -> None:
-        turn_off_hub_kernels(model)
-
     def install_kernels(self, model: nn.Module, fp8: Fp8Layers | None) -> list[str]:
-        if self.args.attn_implementation not in (None, FUSED_ATTENTION):
-            return super().install_kernels(model, fp8)
-        # SDPA is no faster here, reads its mask back from the device, and fails under bf16 autocast.
-        for inner in outermost_pretrained(model):
-            inner.set_attn_implementation("eager")
-        return ["eager attention"]
+        # With torch_xla 2.9, SDPA is no faster, reads its mask back from the device, and fails under bf16 autocast.
+        return super().install_kernels(model, fp8) or set_attention(model, "eager")
 
     def adapt_checkpointing(self, model: nn.Module) -> None:
         # XLA's version has the barrier without which the compiler would merge the recompute with the first pass.
-        for module in model.modules():
-            if "_gradient_checkpointing_func" in vars(module):
-                module._gradient_checkpointing_func = _xla("utils.checkpoint").checkpoint
-        if self.args.activation_checkpointing_kwargs and "offload" in self.args.activation_checkpointing_kwargs:
-            say("Offloading checkpointed activations has no effect on XLA.")
+        replace_checkpointing(model, lambda stock: _xla("utils.checkpoint").checkpoint)
+        if "offload" in (self.settings.activation_checkpointing_kwargs or {}):
+            warn_rank_zero("Offloading checkpointed activations has no effect on XLA.")
 
     @contextmanager
-    def keep_on_host(self, loader: Any) -> Iterator[None]:
-        stock: Any = type(loader)
+    def keep_on_host(self, loader: object) -> Iterator[None]:
+        # torch_xla's loader moves each batch itself, and has no switch for that.
+        stock: type = type(loader)
         if isinstance(loader, _xla("distributed.parallel_loader").MpDeviceLoader):
             loader.__class__ = _host_loader(stock)
         try:
@@ -86,7 +79,7 @@ class Xla(Device):
     def random_state(self) -> list[torch.Tensor]:
         return [torch.get_rng_state()]  # probes, which need it, run on the host
 
-    def adamw(self, stock: Optimizer, parameters: list[nn.Parameter], sharded: bool) -> Optimizer:
+    def adamw(self, stock: OptimizerChoice, parameters: list[nn.Parameter], whole: bool) -> OptimizerChoice:
         return stock[0], stock[1] | {"fused": False}
 
     def mark_step(self) -> None:
@@ -95,20 +88,20 @@ class Xla(Device):
     def synchronize(self) -> None:
         _xla().sync(wait=True)
 
+    def memory(self) -> Memory:
+        return process_memory()
+
     def counters(self) -> dict[str, float]:
         compiled = _xla("debug.metrics").metric_data("CompileTime")
         return {"graph_compilations": compiled[0] if compiled else 0}
 
-    # SPMD
-
-    def mesh(self, **axes: int) -> Any:
+    def mesh(self, **axes: int) -> object:
         return _xla("distributed.spmd").Mesh(list(range(self.count)), tuple(axes.values()), tuple(axes))
 
-    def mark_sharding(self, tensor: torch.Tensor, mesh: Any, axes: tuple[str | None, ...]) -> None:
+    def mark_sharding(self, tensor: torch.Tensor, mesh: object, axes: Axes) -> None:
         _xla("distributed.spmd").mark_sharding(tensor, mesh, axes)
 
     def free_after_backward(self, block: nn.Module) -> None:
-        """Keeps the compiler from holding a block's gathered weights and gradients to the end of the step."""
         _xla("distributed.spmd.xla_sharding").apply_backward_optimization_barrier(block)
 
 

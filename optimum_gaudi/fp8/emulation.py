@@ -66,7 +66,7 @@ class EmulatedKernel(Kernel):
         self.amax = torch.zeros_like(self.amax)
         self.used = False
 
-    def state(self) -> dict[str, Any]:
+    def state(self) -> dict[str, object]:
         return {"scales": self.scales, "history": self.history, "calls": self.calls}
 
     def load_state(self, state: dict[str, Any]) -> None:

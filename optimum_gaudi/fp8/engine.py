@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import nn
@@ -20,11 +20,23 @@ class Kernel(ABC):
         """Take the first scales from the largest magnitudes of input, weight and output gradient."""
 
     @abstractmethod
-    def state(self) -> Any:
+    def state(self) -> object:
         """Scales and history, as tensors and plain Python values."""
 
     @abstractmethod
-    def load_state(self, state: Any) -> None: ...
+    def load_state(self, state: Any) -> None:
+        """Take back what `state` gave, as it was read from a file."""
+
+
+class Fp8Layer(Protocol):
+    """Any layer that runs in FP8 while it is active, once it has measured its tensors."""
+
+    active: bool
+    measured: bool
+
+    def finish_measuring(self) -> None: ...
+    def state(self) -> object: ...
+    def load_state(self, state: object) -> None: ...
 
 
 class Engine(ABC):
@@ -35,9 +47,9 @@ class Engine(ABC):
     @abstractmethod
     def kernel(self, in_features: int, out_features: int, bias: bool) -> Kernel: ...
 
-    def micro_batch(self) -> AbstractContextManager[Any]:
+    def micro_batch(self) -> AbstractContextManager[None]:
         """Spans one forward and backward pass."""
         return nullcontext()
 
-    def adapt_checkpointing(self, model: nn.Module) -> None:  # noqa: B027
+    def adapt_checkpointing(self, model: nn.Module) -> None:
         """Make the recompute of checkpointed layers use the scales of their first pass."""

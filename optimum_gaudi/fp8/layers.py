@@ -2,30 +2,35 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
 
 import torch
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
-from ..structure import replace_forward, whole_shape
+from ..forwards import LinearPart, StandIn, replace_forward, stand_in_of
+from ..internals import whole_shape
 from ..tensors import compute_dtype
 from .emulation import GRADIENT, INPUT, WEIGHT, largest_magnitude
-from .engine import Engine
+from .engine import Engine, Fp8Layer
 from .recipe import Recipe
 from .selection import select_layers
 
 
-class Fp8Forward:
-    """Stands in for one layer's `forward`. The module, its Parameters and its state dict stay as they are.
+class Fp8Forward(StandIn):
+    """Runs one linear layer in FP8.
 
-    Delayed scaling starts blind, so a layer runs its first micro-batch in full precision and measures it.
+    Delayed scaling takes each scale from the magnitudes of earlier micro-batches. The first one has none before it,
+    so it runs in full precision and measures them.
     """
 
-    def __init__(self, module: nn.Module, engine: Engine) -> None:
+    module: nn.Linear | Conv1D
+
+    def __init__(self, module: nn.Linear | Conv1D, engine: Engine) -> None:
         self.module, self.traceable = module, engine.traceable
-        earlier = vars(module).get("_stand_in")  # tensor parallelism's holds a part of the layer
-        self.part: Any = earlier.part if isinstance(earlier, Fp8Forward) else earlier
+        earlier = stand_in_of(module)
+        if isinstance(earlier, Fp8Forward):  # from another trainer
+            earlier = earlier.part
+        self.part: LinearPart | None = earlier if isinstance(earlier, LinearPart) else None
         shape = self.part.shape if self.part else whole_shape(module.weight)
         in_features, out_features = shape if isinstance(module, Conv1D) else shape[::-1]
         self.kernel = engine.kernel(in_features, out_features, module.bias is not None)
@@ -41,7 +46,7 @@ class Fp8Forward:
         return self._in_fp8(input) if self.traceable else self._in_fp8_uncompiled(input)
 
     def _plain(self, inputs: torch.Tensor) -> torch.Tensor:
-        return self.part(inputs) if self.part else type(self.module).forward(self.module, inputs)
+        return self.part(inputs) if self.part else self.original(inputs)
 
     def _operands(self) -> tuple[torch.Tensor, torch.Tensor | None]:
         weight = self.module.weight.T if isinstance(self.module, Conv1D) else self.module.weight
@@ -80,10 +85,10 @@ class Fp8Forward:
             self.kernel.calibrate(amax, self._dtype)
             self.measured = True
 
-    def state(self) -> Any:
+    def state(self) -> object:
         return self.kernel.state()
 
-    def load_state(self, state: Any) -> None:
+    def load_state(self, state: object) -> None:
         self.kernel.load_state(state)
 
 
@@ -93,15 +98,14 @@ class Fp8Layers:
     def __init__(self, model: nn.Module, recipe: Recipe, engine: Engine) -> None:
         self.recipe, self.engine = recipe, engine
         self.selection = select_layers(model, recipe.exclude_modules)
-        self.layers: dict[str, Any] = {}  # Fp8Forward, and what a device adds with the same methods
-        for name, module in self.selection.layers.items():
-            self.layers[name] = Fp8Forward(module, engine)
+        self._linears = {name: Fp8Forward(module, engine) for name, module in self.selection.layers.items()}
+        self.layers: dict[str, Fp8Layer] = dict(self._linears)  # a device may add its attention layers
         self.attach(model)
 
     def attach(self, model: nn.Module) -> None:
         """Again before each run: checkpointing may have been turned on, or another trainer may have used the model."""
-        for name, module in self.selection.layers.items():
-            replace_forward(module, self.layers[name])
+        for linear in self._linears.values():
+            replace_forward(linear)
         self.engine.adapt_checkpointing(model)
 
     def describe(self) -> str:
@@ -123,10 +127,10 @@ class Fp8Layers:
         for layer in self.layers.values():
             layer.active = active
 
-    def state(self) -> dict[str, Any]:
+    def state(self) -> dict[str, object]:
         return {name: layer.state() for name, layer in self.layers.items() if layer.measured}
 
-    def load_state(self, state: dict[str, Any]) -> None:
+    def load_state(self, state: dict[str, object]) -> None:
         for name, layer in self.layers.items():
             layer.measured = name in state
             if layer.measured:

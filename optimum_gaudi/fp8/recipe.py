@@ -1,9 +1,8 @@
 """The delayed-scaling recipe: what `fp8_config` can set."""
 
 from dataclasses import dataclass, fields
-from typing import Any
 
-from ..config_files import read_settings, refuse_unknown, require_choice, require_count
+from ..settings.files import read_settings, refuse_unknown, require_choice, require_count
 
 E4M3_LIMITS = {"gaudi2": 240.0, "gaudi3": 448.0}
 E5M2_LIMIT = 57344.0
@@ -21,7 +20,7 @@ class Recipe:
     exclude_modules: tuple[str, ...] = ()
 
     @classmethod
-    def from_config(cls, source: Any) -> "Recipe":
+    def from_config(cls, source: object) -> "Recipe":
         settings = read_settings(source, "fp8_config")
         refuse_unknown(settings, [field.name for field in fields(cls)], "fp8_config")
         excluded = settings.pop("exclude_modules", ())

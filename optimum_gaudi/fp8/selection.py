@@ -2,6 +2,7 @@
 
 import re
 from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 
@@ -9,7 +10,8 @@ import torch
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
-from ..structure import adapter_modules, find_blocks, pretrained_model, run_with_weights, whole_shape
+from ..internals import run_with_weights, whole_shape
+from ..structure import adapter_modules, base_layer, find_blocks, pretrained_model
 
 _HEAD_ROLES = re.compile(r"(^|[._])(heads?|classifier|score)($|[._])")
 _ROUTER_ROLES = re.compile(r"(^|[._])(router|gating)($|[._])")
@@ -17,7 +19,7 @@ _ROUTER_ROLES = re.compile(r"(^|[._])(router|gating)($|[._])")
 
 @dataclass
 class Selection:
-    layers: dict[str, nn.Module]
+    layers: dict[str, nn.Linear | Conv1D]
     left_out: Counter[str]
     share: float
 
@@ -71,7 +73,7 @@ def select_layers(model: nn.Module, excluded: tuple[str, ...] = ()) -> Selection
     return selection
 
 
-def _size(weights: set[torch.Tensor]) -> int:
+def _size(weights: Iterable[torch.Tensor]) -> int:
     return sum(whole_shape(weight).numel() for weight in weights)
 
 
@@ -80,7 +82,7 @@ def _matches(name: str, pattern: str) -> bool:
     return fnmatchcase(f".{name}.", f"*.{pattern}.*")
 
 
-def _body(model: nn.Module, linears: dict[str, nn.Module]) -> set[nn.Module]:
+def _body(model: nn.Module, linears: dict[str, nn.Linear | Conv1D]) -> set[nn.Module]:
     """The modules that are no head."""
     pretrained = pretrained_model(model)
     if pretrained is not None and (blocks := find_blocks(model)):
@@ -90,13 +92,13 @@ def _body(model: nn.Module, linears: dict[str, nn.Module]) -> set[nn.Module]:
 
 def _routers(model: nn.Module) -> set[nn.Module]:
     """Layers with one output per expert of a group beside them, or a single gating output."""
-    routers = set()
+    routers: set[nn.Module] = set()
     for parent in model.modules():
         for group in parent.children():
             counts = {whole_shape(w)[0] for w in group.parameters(recurse=False) if len(whole_shape(w)) == 3}
             if isinstance(group, nn.ModuleList | nn.ModuleDict) and len(group) > 1:
                 counts.add(len(group))
-            if not counts or isinstance(group, nn.Conv1d) or "base_layer" in parent._modules:
+            if not counts or isinstance(group, nn.Conv1d) or base_layer(parent) is not parent:
                 continue
             beside = (module for child in parent.children() if child is not group for module in child.modules())
             routers |= {m for m in beside if isinstance(m, nn.Linear) and m.out_features in counts | {1}}
@@ -105,7 +107,7 @@ def _routers(model: nn.Module) -> set[nn.Module]:
 
 def _is_plain_product(module: nn.Module) -> bool:
     """Whether the layer computes `x @ W.T + b` and nothing else. A subclass is tried on small values."""
-    weight = module._parameters.get("weight")
+    weight = dict(module.named_parameters(recurse=False)).get("weight")
     if weight is None or not weight.is_floating_point() or weight.element_size() < 2:
         return False
     if isinstance(module, nn.modules.linear.NonDynamicallyQuantizableLinear):  # its owner never calls it
@@ -113,6 +115,6 @@ def _is_plain_product(module: nn.Module) -> bool:
     if type(module).forward in (nn.Linear.forward, Conv1D.forward):
         return True
     values = torch.linspace(-30, 50, 23, device="cpu")
-    inputs, weight, bias = values[:5].view(1, 5), values[5:20].view(3, 5), values[20:]
-    output = None if any(module.children()) else run_with_weights(module, inputs, weight=weight, bias=bias)
-    return output is not None and output.shape == (1, 3) and torch.allclose(output, inputs @ weight.T + bias)
+    inputs, matrix, bias = values[:5].view(1, 5), values[5:20].view(3, 5), values[20:]
+    output = None if any(module.children()) else run_with_weights(module, inputs, weight=matrix, bias=bias)
+    return output is not None and output.shape == (1, 3) and torch.allclose(output, inputs @ matrix.T + bias)

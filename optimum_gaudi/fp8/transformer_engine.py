@@ -12,20 +12,23 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager
 from functools import partial
 from importlib import import_module
+from types import ModuleType
 from typing import Any
 
 import torch
 from torch import nn
 
+from ..internals import Checkpoint, replace_checkpointing
 from .engine import Engine, Kernel
 from .recipe import Recipe
 
-_IMPORT_PATHS = ("intel_transformer_engine", "habana_frameworks.torch.hpex.experimental.transformer_engine")
+IMPORT_PATHS = ("intel_transformer_engine", "habana_frameworks.torch.hpex.experimental.transformer_engine")
+Tensors = tuple[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor | None]  # query, key, value and mask
 
 
-def _import_engine() -> Any:
+def _import_engine() -> ModuleType:
     reasons = []
-    for path in _IMPORT_PATHS:
+    for path in IMPORT_PATHS:
         try:
             return import_module(path)
         except ImportError as error:
@@ -53,13 +56,13 @@ class TransformerEngine(Engine):
         )
 
     @property
-    def te(self) -> Any:
+    def te(self) -> ModuleType:
         return sys.modules[self._package]  # by name, since a model that holds a module cannot be copied
 
     def kernel(self, in_features: int, out_features: int, bias: bool) -> Kernel:
         return _Linear(self, in_features, out_features, bias)
 
-    def micro_batch(self) -> AbstractContextManager[Any]:
+    def micro_batch(self) -> AbstractContextManager[None]:
         return self.te.fp8_autocast(enabled=True, fp8_recipe=self.recipe)
 
     def measure(self, forward: Callable[[], torch.Tensor], gradient: torch.Tensor) -> None:
@@ -68,13 +71,13 @@ class TransformerEngine(Engine):
             forward().backward(gradient)
 
     def adapt_checkpointing(self, model: nn.Module) -> None:
-        for module in model.modules():
-            stock = vars(module).get("_gradient_checkpointing_func")
-            if stock is not None and getattr(stock, "func", None) != self._checkpoint:
-                module._gradient_checkpointing_func = partial(self._checkpoint, stock)
+        def adapted(stock: Checkpoint) -> Checkpoint:
+            return stock if getattr(stock, "func", None) == self._checkpoint else partial(self._checkpoint, stock)
 
-    def _checkpoint(self, stock: Callable[..., Any], function: Callable[..., Any], *inputs: Any) -> Any:
-        def marked(*inputs: Any) -> Any:
+        replace_checkpointing(model, adapted)
+
+    def _checkpoint(self, stock: Checkpoint, function: Callable[..., object], *inputs: object) -> object:
+        def marked(*inputs: object) -> object:
             with self.te.distributed.activation_checkpointing():
                 return function(*inputs)
 
@@ -85,7 +88,7 @@ class TransformerEngine(Engine):
         return stock(marked, *inputs, use_reentrant=True)
 
 
-def _read_state(module: nn.Module) -> Any:
+def _read_state(module: nn.Module) -> tuple[str, object]:
     """The engine's state as plain values. Only bytes that this process has just made are unpickled."""
     state = module.get_extra_state()
     if isinstance(state, io.BytesIO):
@@ -127,25 +130,25 @@ class _Linear(Kernel):
         bias = gradient.new_zeros(rows) if self.has_bias else None
         self.engine.measure(lambda: self(inputs.requires_grad_(), weight, bias), gradient)
 
-    def state(self) -> Any:
+    def state(self) -> object:
         return _read_state(self.module)
 
-    def load_state(self, state: Any) -> None:
+    def load_state(self, state: object) -> None:
         _write_state(self.module, state)
 
 
 class Fp8Attention:
     """One attention layer on the engine's FusedAttention. Its first micro-batch runs on FusedSDPA and measures."""
 
-    def __init__(self, engine: Any, fused: Any, recompute: bool) -> None:
+    def __init__(self, engine: TransformerEngine, fused: Any, recompute: bool) -> None:
         self.engine, self.fused, self.recompute = engine, fused, recompute
         self.active = self.measured = False
         self._module: Any = None
-        self._saved: Any = None
-        self._sample: Any = None
+        self._saved: object = None
+        self._sample: tuple[Tensors, torch.Tensor, bool, str] | None = None
 
     @torch.compiler.disable
-    def __call__(self, tensors: Any, dropout: float, causal: bool, scale: float, softmax: str) -> torch.Tensor:
+    def __call__(self, tensors: Tensors, dropout: float, causal: bool, scale: float, softmax: str) -> torch.Tensor:
         if self.active and self._module is None:  # only a call tells the scale and the dropout
             self._module = self.engine.te.FusedAttention(
                 scale=scale, attention_dropout=dropout, enable_recompute=self.recompute
@@ -172,8 +175,8 @@ class Fp8Attention:
             self.engine.measure(lambda: self._module(*inputs, mask, is_causal=causal, softmax_mode=softmax), gradient)
         self.measured = True
 
-    def state(self) -> Any:
+    def state(self) -> object:
         return self._saved or _read_state(self._module)
 
-    def load_state(self, state: Any) -> None:
+    def load_state(self, state: object) -> None:
         self._saved = state

@@ -1,0 +1,128 @@
+"""The output head and cross-entropy in chunks, on labelled positions only, so the full logits never exist.
+
+The model's own forward still runs, and adds its auxiliary losses. Its head computes the loss instead of logits, and
+its `loss_function` hands that loss back.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+
+from ..forwards import Forward, temporary_forward
+from ..internals import temporary_loss_function
+from ..tensors import compute_dtype
+from .buckets import IGNORED
+
+# Logits at a time: within reach of a CPU's caches, and enough to keep an accelerator busy.
+_CHUNK_ELEMENTS = {"cpu": 2**24}
+_ACCELERATOR_CHUNK_ELEMENTS = 2**27
+
+
+@dataclass(frozen=True)
+class LogitRule:
+    """What a model does to its head's output before the loss: `cap * tanh(scale * logits / cap)`."""
+
+    scale: float = 1.0
+    cap: float | None = None
+
+    def __call__(self, logits: torch.Tensor) -> torch.Tensor:
+        if self.cap is not None:
+            return torch.tanh(logits * (self.scale / self.cap)) * self.cap
+        return logits if self.scale == 1 else logits * self.scale
+
+
+def labelled_positions(labels: torch.Tensor, bucketed: bool = False) -> tuple[torch.Tensor, torch.Tensor]:
+    """The flat positions that predict a label, and those labels. Filled up with ignored ones if `bucketed`."""
+    shifted = nn.functional.pad(labels[:, 1:], (0, 1), value=IGNORED).flatten()
+    positions = (shifted != IGNORED).nonzero()[:, 0]
+    slots = max(len(positions), 1)  # with none, the graph would miss the model and ranks would wait for its gradients
+    if bucketed:
+        slots = next(size for size in (len(shifted) * 5 // 8, len(shifted)) if size >= slots)
+    spare = (0, slots - len(positions))
+    return nn.functional.pad(positions, spare), nn.functional.pad(shifted[positions], spare, value=IGNORED)
+
+
+class _SummedLoss(torch.autograd.Function):
+    """Takes each chunk's gradients at once, so that no logits are kept or computed twice."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        hidden: torch.Tensor,
+        weight: torch.Tensor,
+        bias: torch.Tensor | None,
+        targets: torch.Tensor,
+        rule: LogitRule,
+    ) -> torch.Tensor:
+        dtype, wanted = compute_dtype(hidden), ctx.needs_input_grad[:3]
+        rows = max(_CHUNK_ELEMENTS.get(hidden.device.type, _ACCELERATOR_CHUNK_ELEMENTS) // len(weight), 1)
+        head: list[Any] = [
+            w if w is None else w.detach().to(dtype).requires_grad_(on)
+            for w, on in zip((weight, bias), wanted[1:], strict=True)
+        ]
+        total = hidden.new_zeros((), dtype=torch.float32)
+        trained = [tensor for tensor in head if tensor is not None and tensor.requires_grad]
+        by_chunk, summed = [], [torch.zeros_like(tensor, dtype=torch.float32) for tensor in trained]
+        for chunk, labels in zip(hidden.detach().split(rows), targets.split(rows), strict=True):
+            with torch.enable_grad():
+                chunk = chunk.to(dtype).requires_grad_()
+                logits = rule(nn.functional.linear(chunk, *head)).float()
+                loss = nn.functional.cross_entropy(logits, labels, ignore_index=IGNORED, reduction="sum")
+            del logits
+            total += loss.detach()
+            for_chunk, *for_head = torch.autograd.grad(loss, [chunk, *trained])
+            by_chunk.append(for_chunk)
+            for accumulated, gradient in zip(summed, for_head, strict=True):
+                accumulated += gradient
+        ctx.save_for_backward(torch.cat(by_chunk), *summed)
+        return total
+
+    @staticmethod
+    def backward(ctx: Any, outer: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        outer = outer.nan_to_num(0.0, 0.0, 0.0)  # a step with no labels divides by zero; its gradients are zero
+        for_hidden, *for_head = ctx.saved_tensors
+        gradients = (for_head.pop(0) * outer if on else None for on in ctx.needs_input_grad[1:3])
+        return for_hidden.float() * outer, *gradients, None, None
+
+
+@contextmanager
+def intercepted(
+    model: nn.Module, head: nn.Linear, instead: Forward, logits: torch.Tensor, loss: Callable[..., torch.Tensor]
+) -> Iterator[None]:
+    """The head runs `instead` and the model sees `logits`. `loss` gets that result, then its usual arguments."""
+    results = []
+
+    def swap(module: nn.Module, inputs: object, output: object) -> torch.Tensor:
+        results.append(output)  # as sharding engines' earlier hooks left it, so that they see its backward pass
+        return logits
+
+    def loss_function(*positional: object, **keywords: object) -> torch.Tensor:
+        return loss(results.pop(), *positional, **keywords)
+
+    with (
+        temporary_forward(head, instead),
+        temporary_loss_function(model, loss_function),
+        head.register_forward_hook(swap),
+    ):
+        yield
+
+
+def chunked_loss(
+    model: nn.Module, head: nn.Linear, rule: LogitRule, positions: torch.Tensor, targets: torch.Tensor
+) -> AbstractContextManager[None]:
+    """A context in which `model` computes its loss on these positions, in chunks."""
+
+    def summed(hidden: torch.Tensor) -> torch.Tensor:
+        chosen = hidden.reshape(-1, hidden.shape[-1]).index_select(0, positions)
+        return _SummedLoss.apply(chosen, head.weight, head.bias, targets, rule)
+
+    def averaged(total: torch.Tensor, *_: object, num_items_in_batch: int | None = None, **__: object) -> torch.Tensor:
+        return total / ((targets != IGNORED).sum() if num_items_in_batch is None else num_items_in_batch)
+
+    # NaN, so that a model that does anything else with its logits cannot go unnoticed.
+    poison = torch.full((1, 1, head.out_features), torch.nan, device=positions.device)
+    return intercepted(model, head, summed, poison, averaged)

@@ -1,0 +1,198 @@
+"""Optimizer state in a form that any layout can read: by parameter name, in the original shapes.
+
+Each rank writes its even share of every tensor's rows into one safetensors file. The metadata gives each share's
+offset, in the form that `torch.distributed.checkpoint` can read.
+"""
+
+import json
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import safe_open
+from safetensors.torch import save_file
+from torch import nn
+from torch.optim import Optimizer
+
+from .. import ranks
+from ..layouts.base import Layout
+from ..layouts.pieces import Piece, chunk_span
+from ..structure import unique_tensors
+from ..tensors import dtype_name
+from .trees import load_tree, save_tree
+
+SHARDS = "optimizer_shards"
+SETTINGS = "optimizer_settings.safetensors"
+_OFFSETS = "DCP_SHARDING_INFO"
+
+# Per parameter name, the optimizer's entries; and the parameter groups, with names for parameters.
+State = dict[str, dict[str, Any]]
+Groups = list[dict[str, Any]]
+
+
+def _own_rows(shape: torch.Size) -> Piece:
+    return Piece(shape, chunk_span(shape[0], ranks.world_size(), ranks.rank()))
+
+
+def _named_groups(model: nn.Module, optimizer: Optimizer) -> list[dict[str, torch.Tensor]]:
+    names = {id(tensor): name for name, tensor in unique_tensors(model).items()}
+    return [{names[id(parameter)]: parameter for parameter in group["params"]} for group in optimizer.param_groups]
+
+
+def save_optimizer(model: nn.Module, optimizer: Optimizer, layout: Layout, folder: Path, leader: bool) -> None:
+    layout.reshard(model)
+    named = _named_groups(model, optimizer)
+    parameters = {name: parameter for group in named for name, parameter in group.items()}
+    small: State = {}
+    dtypes: dict[str, dict[str, str]] = {}
+    for name, parameter in parameters.items():
+        for key, value in optimizer.state.get(parameter, {}).items():
+            if isinstance(value, torch.Tensor) and value.ndim and value.shape == parameter.shape:
+                dtypes.setdefault(name, {})[key] = dtype_name(value.dtype)
+            else:
+                small.setdefault(name, {})[key] = value
+    # FSDP1 keeps no state on a rank whose piece of a parameter is empty.
+    dtypes = {
+        name: keys for theirs in ranks.all_gather_json("optimizer dtypes", dtypes) for name, keys in theirs.items()
+    }
+    small = _merge(small)
+    shards, offsets = {}, {}
+    for name, keys in dtypes.items():
+        parameter = parameters[name]
+        rows = _own_rows(layout.full_shape(name, parameter))
+        for key, dtype in keys.items():
+            value = optimizer.state.get(parameter, {}).get(key)
+            value = torch.zeros_like(parameter, dtype=getattr(torch, dtype)) if value is None else value
+            if (values := layout.gather_rows(name, value, rows)).numel():
+                shards[f"{name}/{key}"] = values.contiguous()
+                offsets[f"{name}/{key}"] = {"saved_offsets": [rows.span.start] + [0] * (values.ndim - 1)}
+    with ranks.together("writing the optimizer"):
+        (folder / SHARDS).mkdir(exist_ok=True)
+        if shards:
+            metadata = {_OFFSETS: json.dumps(offsets), "DCP_VERSION": "1.0", "format": "pt"}
+            save_file(shards, folder / SHARDS / f"rank-{ranks.rank():05}.safetensors", metadata)
+        if leader:
+            groups = [own | {"params": list(names)} for own, names in zip(optimizer.param_groups, named, strict=True)]
+            save_tree({"groups": groups, "small": small, "sharded": dtypes}, folder / SETTINGS)
+
+
+def _merge(small: State) -> State:
+    """Add the counters that only other ranks have."""
+    counters = {
+        name: {key: (float(value), torch.is_tensor(value)) for key, value in entries.items() if _is_counter(value)}
+        for name, entries in small.items()
+    }
+    for theirs in ranks.all_gather_json("optimizer counters", counters):
+        for name, entries in theirs.items():
+            small.setdefault(name, {key: torch.tensor(v) if tensor else int(v) for key, (v, tensor) in entries.items()})
+    return small
+
+
+def _is_counter(value: object) -> bool:
+    return isinstance(value, int) or (torch.is_tensor(value) and value.ndim == 0)
+
+
+def load_optimizer(
+    model: nn.Module, optimizer: Optimizer, layout: Layout, folder: Path, decayed: list[str]
+) -> Callable[[object], object]:
+    """Returns a function that fits a saved list with one value per group, as schedulers keep, to this run's groups."""
+    layout.reshard(model)
+    named = _named_groups(model, optimizer)
+    parameters = {name: parameter for group in named for name, parameter in group.items()}
+    if (folder / SETTINGS).exists():
+        state, groups = _read_shards(parameters, layout, folder)
+    else:
+        state, groups = _read_stock(named, _stock_order(model, parameters, decayed), layout, folder)
+    saved_group = {name: position for position, group in enumerate(groups) for name in group["params"]}
+    if missing := [name for name in parameters if name not in saved_group]:
+        raise ValueError(
+            f"'{missing[0]}' is trained now, but the optimizer in {folder} has no entry for it. Train the same "
+            "parameters, or start a new run from the checkpoint's weights."
+        )
+    index = {name: position for position, name in enumerate(parameters)}
+    new_groups, origins = [], []
+    for position, (group, names) in enumerate(zip(optimizer.param_groups, named, strict=True)):
+        origins.append(saved_group[next(iter(names))] if names else min(position, len(groups) - 1))
+        saved = groups[origins[-1]]
+        # How the update is computed is this run's choice: the checkpoint may come from another device.
+        kept = {key: group[key] for key in ("fused", "foreach", "capturable") if key in group}
+        new_groups.append(group | saved | kept | {"params": [index[name] for name in names]})
+    entries = {index[name]: state[name] for name in parameters if name in state}
+    optimizer.load_state_dict({"state": entries, "param_groups": new_groups})
+
+    def regroup(saved: object) -> object:
+        return [saved[origin] for origin in origins] if isinstance(saved, list) and len(saved) == len(groups) else saved
+
+    return regroup
+
+
+def _stock_order(model: nn.Module, parameters: dict[str, torch.Tensor], decayed: list[str]) -> list[str]:
+    """The parameters as stock's two groups hold them. A 2D mesh splits these groups further."""
+    decaying = set(decayed)
+    return sorted((name for name in unique_tensors(model) if name in parameters), key=lambda name: name not in decaying)
+
+
+def _read_shards(parameters: dict[str, torch.Tensor], layout: Layout, folder: Path) -> tuple[State, Groups]:
+    with ranks.together("reading the optimizer"):
+        settings = load_tree(folder / SETTINGS)
+        rows, wanted = {}, {}
+        for name in filter(settings["sharded"].__contains__, parameters):
+            own = _own_rows(layout.full_shape(name, parameters[name]))
+            shape = (own.span.stop - own.span.start, *own.shape[1:])
+            for key, dtype in settings["sharded"][name].items():
+                rows[f"{name}/{key}"], wanted[f"{name}/{key}"] = own, torch.empty(shape, dtype=getattr(torch, dtype))
+        _read_rows(rows, wanted, folder / SHARDS)
+    state = settings["small"]
+    for full_key, own in rows.items():
+        values, (name, _, key) = wanted.pop(full_key), full_key.rpartition("/")
+        state.setdefault(name, {})[key] = target = torch.zeros_like(parameters[name], dtype=values.dtype)
+        layout.load_rows(name, target, own, values)
+    return state, settings["groups"]
+
+
+def _read_rows(rows: dict[str, Piece], wanted: dict[str, torch.Tensor], folder: Path) -> None:
+    """Fill `wanted` from whichever files hold those rows. Another number of ranks may have written them."""
+    lacking = {key: len(values) for key, values in wanted.items() if values.numel()}
+    for path in folder.glob("*.safetensors"):
+        with safe_open(path, framework="pt") as file:
+            offsets = json.loads(file.metadata()[_OFFSETS])
+            for key in offsets.keys() & lacking.keys():
+                stored, first, span = file.get_slice(key), offsets[key]["saved_offsets"][0], rows[key].span
+                start, stop = max(span.start, first), min(span.stop, first + stored.get_shape()[0])
+                if start < stop:
+                    wanted[key][start - span.start : stop - span.start] = stored[start - first : stop - first]
+                    lacking[key] -= stop - start
+    if incomplete := [key for key, number in lacking.items() if number]:
+        raise ValueError(
+            f"{folder} lacks rows of '{incomplete[0]}' that rank {ranks.rank()} needs. If each node saved its own "
+            "part, resume on the same nodes, or copy all the rank files into this folder."
+        )
+
+
+def _read_stock(
+    named: list[dict[str, torch.Tensor]], stock_order: list[str], layout: Layout, folder: Path
+) -> tuple[State, Groups]:
+    """Stock Trainer's file: keyed by position, or by name if it came from FSDP."""
+    path = next(path for path in (folder / "optimizer.pt", folder / "optimizer.bin") if path.exists())
+    saved = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
+    parameters = {name: parameter for group in named for name, parameter in group.items()}
+    keys = [key for group in saved["param_groups"] for key in group["params"]]
+    by_name = all(isinstance(key, str) for key in keys)
+    if not by_name and len(keys) != len(parameters):
+        raise ValueError(
+            f"{path} has {len(keys)} parameters, and this run trains {len(parameters)}. Train the same parameters, "
+            "or start a new run from the checkpoint's weights."
+        )
+    in_order = list(parameters) if len(named) == len(saved["param_groups"]) else stock_order
+    names = dict(zip(keys, keys if by_name else in_order, strict=True))
+    state: State = {}
+    for position, entries in saved["state"].items():
+        name = names[position]
+        for key, value in entries.items() if name in parameters else ():
+            if torch.is_tensor(value) and value.ndim and value.shape == layout.full_shape(name, parameters[name]):
+                target = torch.zeros_like(parameters[name], dtype=value.dtype)
+                layout.load_full(name, target, value)
+                value = target
+            state.setdefault(name, {})[key] = value
+    return state, [{**group, "params": [names[key] for key in group["params"]]} for group in saved["param_groups"]]

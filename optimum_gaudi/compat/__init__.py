@@ -1,1 +1,0 @@
-"""optimum-habana's and older transformers' spellings, translated once at the edge."""

@@ -1,0 +1,166 @@
+"""What the trainer needs from a device. The defaults suit one with no special kernels, graphs or step marks."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import fields
+from typing import NamedTuple, TypeVar
+
+import torch
+from accelerate.data_loader import DataLoaderShard
+from accelerate.utils import send_to_device
+from torch import nn
+from torch.optim import Optimizer
+
+from .. import ranks
+from ..fp8.emulation import Emulation
+from ..fp8.engine import Engine
+from ..fp8.layers import Fp8Layers
+from ..fp8.recipe import Recipe
+from ..internals import disable_hub_kernels
+from ..messages import warn_rank_zero
+from ..overrides import override
+from ..settings import DeviceSettings, HpuSettings
+from ..settings.gaudi_config import GaudiConfig
+from ..structure import first_names, named_tensors, outermost_pretrained, restore_ties
+
+FUSED_ATTENTION = "gaudi_fused_sdpa"
+OptimizerChoice = tuple[type[Optimizer], dict[str, object]]  # a class and its keyword arguments
+Axes = tuple[str | None, ...]  # for each dimension of a tensor, the mesh axis along which it is sharded
+T = TypeVar("T")
+
+
+class Memory(NamedTuple):
+    """In bytes."""
+
+    in_use: int
+    peak: int
+    total: int
+
+
+class Device(ABC):
+    compiles_per_shape = False  # whether each new shape of batch costs a compilation
+    runs_hub_kernels = False  # whether the `kernels` package knows this kind of device
+
+    def __init__(self, torch_device: torch.device, settings: DeviceSettings) -> None:
+        self.torch_device, self.settings = torch_device, settings
+        self.config = GaudiConfig()  # the one in effect
+
+    @abstractmethod
+    def describe(self) -> str:
+        """For the start-up summary."""
+
+    @abstractmethod
+    def synchronize(self) -> None:
+        """Wait until the device has done all that it was given."""
+
+    @abstractmethod
+    def memory(self) -> Memory: ...
+
+    @property
+    def count(self) -> int:
+        """The devices of the whole job."""
+        return ranks.world_size()
+
+    def check(self) -> None:
+        """Refuse, or report, the settings that this device cannot follow."""
+        asked = [option.name for option in fields(HpuSettings) if getattr(self.settings, option.name)]
+        if self.settings.attn_implementation == FUSED_ATTENTION:
+            asked.append(f"attn_implementation={FUSED_ATTENTION}")
+        if asked:
+            warn_rank_zero(
+                f"This run is on {self.torch_device}, so these HPU options have no effect: {', '.join(asked)}."
+            )
+
+    def configure(self, config: GaudiConfig) -> None:
+        warn_rank_zero(
+            f"This run is on {self.torch_device}, so the Gaudi config has no effect. It is saved with the model."
+        )
+
+    # The model
+
+    def disable_hub_kernels(self, model: nn.Module) -> None:
+        if not self.runs_hub_kernels:
+            disable_hub_kernels(model)
+
+    def place(self, model: nn.Module) -> None:
+        """Move a whole model to the device."""
+        self.disable_hub_kernels(model)
+        ties = first_names(named_tensors(model))
+        model.to(self.torch_device)
+        restore_ties(model, ties)
+
+    def fp8_engine(self, recipe: Recipe) -> Engine:
+        return Emulation(recipe, self.torch_device)
+
+    def install_kernels(self, model: nn.Module, fp8: Fp8Layers | None) -> list[str]:
+        """Choose the attention and other kernels. Returns what to say of them in the summary."""
+        asked = self.settings.attn_implementation
+        return [] if asked is None or asked == FUSED_ATTENTION else set_attention(model, asked)
+
+    def adapt_checkpointing(self, model: nn.Module) -> None:
+        """Swap in the device's own activation checkpointing, if it needs that."""
+
+    def capture_training(self, model: nn.Module) -> None:
+        """Have the device replay recorded training steps, if that was asked for."""
+
+    def evaluating(self, model: nn.Module, no_replay_reason: str | None) -> AbstractContextManager[None]:
+        """Spans an evaluation loop. The reason says why recorded steps cannot be replayed in this one."""
+        return nullcontext()
+
+    # A step
+
+    def keep_on_host(self, loader: object) -> AbstractContextManager[None]:
+        """Have a loader leave its batches on the host, where looking at them and reshaping them is free."""
+        return override(loader, "device", None) if isinstance(loader, DataLoaderShard) else nullcontext()
+
+    def to_device(self, batch: T) -> T:
+        return send_to_device(batch, self.torch_device, self.settings.non_blocking_data_copy)
+
+    def training(self, batch: object) -> AbstractContextManager[None]:
+        """Spans the forward and backward pass of a batch, which is still on the host."""
+        return nullcontext()
+
+    def random_state(self) -> list[torch.Tensor]:
+        own = [] if self.torch_device.type == "cpu" else [torch.get_device_module(self.torch_device).get_rng_state()]
+        return [torch.get_rng_state(), *own]
+
+    def set_random_state(self, state: list[torch.Tensor]) -> None:
+        torch.set_rng_state(state[0])
+        for own in state[1:]:
+            torch.get_device_module(self.torch_device).set_rng_state(own)
+
+    def adamw(self, stock: OptimizerChoice, parameters: list[nn.Parameter], whole: bool) -> OptimizerChoice:
+        """The AdamW that suits this device. `whole` says that each rank holds all of each parameter."""
+        return stock
+
+    def clipper(self, parameters: list[nn.Parameter], max_norm: float) -> Callable[[], torch.Tensor] | None:
+        """The device's own gradient clipping for whole parameters, if it has one."""
+        return None
+
+    def mark_step(self) -> None:
+        """Launch the work that a lazy device has recorded."""
+
+    def counters(self) -> dict[str, float]:
+        """Running totals for the logs."""
+        return {}
+
+
+class SpmdDevice(Device):
+    """Several devices that one process drives, with a compiler that shards tensors as they are marked."""
+
+    @abstractmethod
+    def mesh(self, **axes: int) -> object: ...
+
+    @abstractmethod
+    def mark_sharding(self, tensor: torch.Tensor, mesh: object, axes: Axes) -> None: ...
+
+    @abstractmethod
+    def free_after_backward(self, block: nn.Module) -> None:
+        """Keep the compiler from holding a block's gathered weights and gradients to the end of the step."""
+
+
+def set_attention(model: nn.Module, name: str) -> list[str]:
+    for inner in outermost_pretrained(model):
+        inner.set_attn_implementation(name)
+    return [f"{name} attention"]

@@ -1,0 +1,67 @@
+"""The one place that takes over a module's `forward`. Its class, Parameters and state dict stay as they are.
+
+The new `forward` is always a bound method. So compiled blocks can share one graph, and a deep copy of the model runs
+its own weights.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from types import MethodType
+
+import torch
+from torch import nn
+
+from .overrides import override
+
+Forward = Callable[..., object]
+
+
+class StandIn(ABC):
+    """Computes one layer's output in its place, from the weights that `module` holds at the time."""
+
+    module: nn.Module
+
+    @abstractmethod
+    def __call__(self, inputs: torch.Tensor, /) -> torch.Tensor: ...
+
+    def original(self, inputs: torch.Tensor) -> torch.Tensor:
+        """What the module's own class computes."""
+        return type(self.module).forward(self.module, inputs)
+
+
+class LinearPart(StandIn):
+    """A linear layer of which this rank computes a part. Another stand-in can take over its product."""
+
+    shape: list[int]  # of the part's weight
+
+    @abstractmethod
+    def operands(self) -> tuple[torch.Tensor, torch.Tensor | None]:
+        """The part's weight and bias."""
+
+
+def replace_forward(stand_in: StandIn) -> None:
+    """For tensor parallelism, FP8 and fused norms."""
+    vars(stand_in.module).update(_stand_in=stand_in, forward=MethodType(_call_stand_in, stand_in.module))
+
+
+def stand_in_of(module: nn.Module) -> StandIn | None:
+    return vars(module).get("_stand_in")
+
+
+def _call_stand_in(module: nn.Module, *inputs: torch.Tensor, **named: torch.Tensor) -> torch.Tensor:
+    return module._stand_in(*inputs, *named.values())  # type: ignore[operator]
+
+
+_call_stand_in.__name__ = "forward"  # pickle finds a method by its name, so a loaded model gets the class's own
+
+
+def wrap_forward(module: nn.Module, wrap: Callable[[Forward], Forward]) -> None:
+    """For `torch.compile`: the present `forward`, passed through a decorator."""
+    function = getattr(module.forward, "__func__", None)
+    vars(module)["forward"] = MethodType(wrap(function), module) if function else wrap(module.forward)
+
+
+def temporary_forward(module: nn.Module, forward: Forward) -> AbstractContextManager[None]:
+    """For HPU graphs, the chunked loss and probes, which hold for one loop or one pass."""
+    return override(module, "forward", forward)

@@ -1,0 +1,184 @@
+"""The private names of other libraries that we depend on, apart from Trainer's (see trainer/upstream.py).
+
+Most are plain attributes, so a rename upstream would fail in silence. `check_names` makes it an error at start-up.
+"""
+
+import inspect
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager
+from functools import cache
+from importlib.metadata import version
+from pkgutil import resolve_name
+from types import CodeType
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from transformers import PreTrainedConfig, PreTrainedModel, TrainingArguments
+
+from .overrides import environment, override
+
+# For each library, the lowest version that we admit and the newest that the tests have run with.
+TESTED = {
+    "transformers": ">=5.25.0,<=5.27.1",
+    "accelerate": ">=1.15.0,<=1.16.0",
+    "torch": ">=2.9,<=2.13.0",
+    "deepspeed": "<=0.20.3",
+}
+
+# For each upstream module, the names that it must still have, or use in its functions.
+NAMES = {
+    "accelerate.accelerator": "_is_accelerate_prepared",
+    "torch.distributed.distributed_c10d": "_get_default_store",
+    "torch.nn.modules.module": "_modules _parameters",
+    "transformers.core_model_loading": "_weight_conversions",
+    "transformers.distributed.fsdp": "_is_fsdp_managed_module",
+    "transformers.integrations.hub_kernels": "_kernels_device",
+    "transformers.modeling_utils": """_attn_implementation _can_set_attn_implementation
+        _gradient_checkpointing_func _keys_to_ignore_on_save _loss_function _supports_sdpa""",
+    "transformers.models.auto.auto_factory": "_from_config",
+    "transformers.training_args": "_process_fsdp_args _setup_devices",
+}
+FSDP1_NAMES = {
+    "torch.distributed.fsdp._common_utils": "_fsdp_flattened",
+    "torch.distributed.fsdp.fully_sharded_data_parallel": "_fsdp_wrapped_module _handle",
+}
+DEEPSPEED_NAMES = {"deepspeed.runtime.zero.partition_parameters": "ds_id ds_shape"}
+
+FSDP1_CHILD = "_fsdp_wrapped_module"
+BatchNorm = nn.modules.batchnorm._BatchNorm
+Checkpoint = Callable[..., object]  # as torch.utils.checkpoint.checkpoint
+
+
+def incompatible(library: str, name: str) -> RuntimeError:
+    return RuntimeError(
+        f"{library} {version(library)} has changed {name}, which optimum_gaudi depends on, so a run could go wrong "
+        f"unnoticed. Upgrade optimum-gaudi, or install '{library}{TESTED[library]}'."
+    )
+
+
+def check_names(table: Mapping[str, str]) -> None:
+    for module, names in table.items():
+        for name in names.split():
+            if name not in _names_used_in(module):
+                raise incompatible(module.partition(".")[0], f"{name} in {module}")
+
+
+@cache
+def _names_used_in(module: str) -> set[object]:
+    """Read from the compiled code, so that a name in a comment does not count, nor a method that nothing calls."""
+
+    def walk(code: CodeType) -> Iterator[object]:
+        if code.co_name == "<module>" or code.co_flags & inspect.CO_NEWLOCALS:  # a class's body only defines names
+            yield from (*code.co_names, *code.co_consts)  # a constant, as in getattr(x, "name")
+        for constant in code.co_consts:
+            if isinstance(constant, CodeType):
+                yield from walk(constant)
+
+    try:
+        return set(walk(resolve_name(f"{module}:").__loader__.get_code(module)))
+    except ModuleNotFoundError:
+        return set()
+
+
+# torch, accelerate and DeepSpeed
+
+
+def default_store() -> dist.Store:
+    return dist.distributed_c10d._get_default_store()
+
+
+def dynamo_settings(settings: Mapping[str, object]) -> AbstractContextManager[object]:
+    return torch._dynamo.config.patch(dict(settings))
+
+
+def submodules(module: nn.Module) -> dict[str, nn.Module | None]:
+    """The module's own table of its children. Writing to it runs no hooks."""
+    return module._modules
+
+
+def run_with_weights(module: nn.Module, inputs: torch.Tensor, **weights: torch.Tensor) -> torch.Tensor | None:
+    """What a leaf module's class computes from these weights, or None if it cannot. The module is not touched."""
+    twin = object.__new__(type(module))
+    vars(twin).update(vars(module), _parameters=module._parameters | weights)
+    try:
+        output = type(module).forward(twin, inputs)
+    except Exception:
+        return None
+    return output if isinstance(output, torch.Tensor) else None
+
+
+def forget_accelerate(model: nn.Module) -> None:
+    vars(model).pop("_is_accelerate_prepared", None)
+
+
+def is_fsdp1_parameter(weight: torch.Tensor) -> bool:
+    return hasattr(weight, "_fsdp_flattened")
+
+
+def is_zero3_parameter(weight: torch.Tensor) -> bool:
+    return hasattr(weight, "ds_id")
+
+
+def whole_shape(tensor: torch.Tensor) -> torch.Size:
+    """ZeRO-3 empties its parameters and keeps their shape aside."""
+    return torch.Size(getattr(tensor, "ds_shape", tensor.shape))
+
+
+# transformers
+
+
+def choose_device_again(args: TrainingArguments) -> torch.device:
+    """Stock chooses the device, and connects the ranks, once per arguments object."""
+    vars(args).pop("_setup_devices", None)
+    return args.device
+
+
+def from_config(model_class: type) -> Callable[..., PreTrainedModel]:
+    """The constructor that takes a config and a dtype. It is public on Auto classes only."""
+    return getattr(model_class, "_from_config" if issubclass(model_class, PreTrainedModel) else "from_config")
+
+
+def attention_name(config: PreTrainedConfig) -> str:
+    return str(config._attn_implementation)
+
+
+def can_switch_to_sdpa(model: PreTrainedModel) -> bool:
+    return model._can_set_attn_implementation() and model._supports_sdpa
+
+
+def weight_conversions(model: nn.Module | None) -> list[object] | None:
+    """How `from_pretrained` renamed and fused the file's tensors. None for a model that it did not load."""
+    return getattr(model, "_weight_conversions", None)
+
+
+def keys_not_saved(model: PreTrainedModel) -> set[str]:
+    return set(model._keys_to_ignore_on_save or ())
+
+
+def assigned_loss_function(model: nn.Module) -> object | None:
+    return vars(model).get("_loss_function")
+
+
+def temporary_loss_function(model: nn.Module, function: Callable[..., torch.Tensor]) -> AbstractContextManager[None]:
+    return override(model, "_loss_function", function)
+
+
+def synchronize_generation(model: PreTrainedModel) -> None:
+    """Make `generate` run until every rank has finished, as each forward pass of a sharded model needs them all."""
+    vars(model)["_is_fsdp_managed_module"] = True
+
+
+def replace_checkpointing(model: nn.Module, replace: Callable[[Checkpoint], Checkpoint]) -> None:
+    """Change the function through which each layer with activation checkpointing runs."""
+    for attributes in map(vars, model.modules()):
+        if (current := attributes.get("_gradient_checkpointing_func")) is not None:
+            attributes["_gradient_checkpointing_func"] = replace(current)
+
+
+def disable_hub_kernels(model: nn.Module) -> None:
+    """They are on after from_pretrained, and in transformers 5.27 `model.train()` then raises on an HPU or XLA."""
+    for module in model.modules():
+        if isinstance(module, PreTrainedModel) and module.use_kernels:
+            with override(module, "_kernels_device", torch.device("cpu")), environment("USE_HUB_KERNELS", "1"):
+                module.reset_kernels()

@@ -1,0 +1,117 @@
+"""PyTorch's first FSDP, the one that Intel validates. A rank holds a flat run of each parameter."""
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+from torch import nn
+from torch.distributed.fsdp import (
+    BackwardPrefetch,
+    CPUOffload,
+    FullyShardedDataParallel,
+    MixedPrecision,
+    ShardingStrategy,
+)
+from torch.distributed.fsdp.wrap import CustomPolicy
+
+from .. import ranks
+from ..internals import FSDP1_NAMES, check_names
+from ..loading.host_memory import untouched_zeros
+from ..structure import has_adapters, replace_tensors, unique_tensors
+from .fsdp import Fsdp
+from .mesh import position
+from .pieces import Piece
+
+_STRATEGIES = {
+    (False, True): ShardingStrategy.FULL_SHARD,
+    (False, False): ShardingStrategy.SHARD_GRAD_OP,
+    (True, True): ShardingStrategy.HYBRID_SHARD,
+    (True, False): ShardingStrategy._HYBRID_SHARD_ZERO2,
+}
+
+
+@dataclass(frozen=True)
+class FlatPiece(Piece):
+    def cut(self, whole: torch.Tensor) -> torch.Tensor:
+        return whole.reshape(-1)[self.span]
+
+    def paste(self, whole: torch.Tensor, values: torch.Tensor) -> None:
+        whole.view(-1)[self.span] = values
+
+
+class Fsdp1(Fsdp):
+    _wrappers: Sequence[FullyShardedDataParallel] = ()
+
+    def shard(self, model: nn.Module, dtypes: dict[str, torch.dtype]) -> nn.Module:
+        check_names(FSDP1_NAMES)
+        device, options, tensors = self.device.torch_device, self.options, unique_tensors(model)
+        whole = self.kept_whole(model) | self._unflattenable(model, dtypes)
+        replace_tensors(
+            model,
+            {
+                name: untouched_zeros(tensor.shape, dtypes[name])
+                if name in dtypes and name not in whole
+                else torch.empty(tensor.shape, dtype=dtypes.get(name, tensor.dtype), device=device)
+                for name, tensor in tensors.items()
+            },
+        )
+        hybrid, low, units = position(self.mesh, "dp_replicate")[0] > 1, self.low_precision, set(self.units)
+        root = FullyShardedDataParallel(
+            model,
+            process_group=(self.mesh.get_group("dp_shard"), self.mesh.get_group("dp_replicate")) if hybrid else None,
+            sharding_strategy=_STRATEGIES[hybrid, options.reshard_after_forward],
+            auto_wrap_policy=CustomPolicy(lambda module: module in units),
+            mixed_precision=MixedPrecision(low, torch.float32, cast_root_forward_inputs=False) if low else None,
+            cpu_offload=CPUOffload(options.cpu_offload and device.type != "cpu"),
+            backward_prefetch=getattr(BackwardPrefetch, options.backward_prefetch, None),
+            forward_prefetch=options.forward_prefetch,
+            limit_all_gathers=options.limit_all_gathers,
+            ignored_states=[model.get_parameter(name) for name in whole] or None,
+            device_id=device,
+            use_orig_params=True,
+        )
+        # Inside `no_sync` every rank would keep whole gradients. Offloaded ones need it: outside it, FSDP1 overwrites
+        # them instead of accumulating.
+        if not root.cpu_offload.offload_params:
+            vars(root)["no_sync"] = nullcontext
+        if generate := getattr(model, "generate", None):
+            vars(model)["generate"] = partial(_with_root_weights, root, generate)
+        self._wrappers = FullyShardedDataParallel.fsdp_modules(root)
+        self._find_pieces(model, {name: tensors[name].shape for name in dtypes if name not in whole})
+        return root
+
+    def _unflattenable(self, model: nn.Module, dtypes: dict[str, torch.dtype]) -> set[str]:
+        """A unit is one flat tensor, of one dtype and with one gradient. What does not fit in it stays whole."""
+        unit_of = {weight: unit for unit in (model, *reversed(self.units)) for weight in unit.parameters()}
+        weights, adapters = dict(model.named_parameters()), has_adapters(model)
+        kinds = {name: (dtypes[name], adapters and weight.requires_grad) for name, weight in weights.items()}
+        sizes: dict[nn.Module, Counter[tuple[torch.dtype, bool]]] = {unit: Counter() for unit in unit_of.values()}
+        for name, weight in weights.items():
+            sizes[unit_of[weight]][kinds[name]] += weight.numel()
+        return {name for name, weight in weights.items() if kinds[name] != sizes[unit_of[weight]].most_common(1)[0][0]}
+
+    def _find_pieces(self, model: nn.Module, shapes: dict[str, torch.Size]) -> None:
+        """A parameter's runs follow each other in rank order, so their lengths give their places."""
+        tensors, (_, index) = unique_tensors(model), position(self.mesh, "dp_shard")
+        lengths = ranks.all_gather_json("shard sizes", [tensors[name].numel() for name in shapes])
+        earlier, owner = lengths[ranks.rank() - index : ranks.rank()], position(self.mesh, "dp_replicate")[1] == 0
+        for column, (name, shape) in enumerate(shapes.items()):
+            start = sum(row[column] for row in earlier)
+            self.pieces[name] = FlatPiece(shape, slice(start, start + tensors[name].numel()), owner)
+
+    def reshard(self, model: nn.Module) -> None:
+        # Only a backward pass, or leaving this context, puts a unit's parameters back.
+        for unit in self._wrappers:
+            if unit._handle is not None and not unit._handle.is_sharded(unit._handle.flat_param):
+                with FullyShardedDataParallel.summon_full_params(unit, recurse=False, writeback=False):
+                    pass
+
+
+def _with_root_weights(
+    root: nn.Module, method: Callable[..., object], *positional: object, **keywords: object
+) -> object:
+    with FullyShardedDataParallel.summon_full_params(root, recurse=False, writeback=False):
+        return method(*positional, **keywords)

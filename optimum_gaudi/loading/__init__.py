@@ -1,0 +1,1 @@
+"""How weights get from their files to the ranks: rank 0 reads them, and sends them to the others."""

@@ -1,0 +1,131 @@
+"""Completes the arguments: chooses the device, translates spellings, and refuses what cannot work together."""
+
+import os
+from typing import TYPE_CHECKING
+
+import torch
+from transformers.utils import is_torch_hpu_available, is_torch_xla_available
+
+from .. import ranks
+from ..devices import device_for
+from ..devices.xla import start_spmd
+from ..fp8.recipe import Recipe
+from ..layouts import zero
+from ..loading.pretrained import LoadingPlan, set_loading_plan
+from ..messages import warn_rank_zero
+from . import DeviceSettings
+from .files import require_count
+from .fsdp import FsdpOptions, normalize_fsdp
+from .old_flags import translate
+
+if TYPE_CHECKING:
+    from ..training_args import GaudiArgumentsMixin
+
+_FP8_OPTIONS = ("fp8_config", "flash_attention_fp8", "minimize_memory")
+_COMPILE_OPTIONS = (
+    "allow_unspec_int_on_nn_module",
+    "cache_size_limit",
+    "compile_dynamic",
+    "compile_from_sec_iteration",
+    "use_regional_compilation",
+)
+
+
+def before_connecting(args: "GaudiArgumentsMixin") -> None:
+    """What must be decided before stock's own set-up connects the ranks."""
+    ranks.export_mpi_variables()
+    translate(args)
+    _choose_device(args)
+    prefers_version_1 = is_torch_hpu_available() and not args.use_cpu and args.tensor_parallel_size == 1
+    args.fsdp, args.fsdp_config = normalize_fsdp(args.fsdp, args.fsdp_config, prefers_version_1)
+    _validate(args)
+    if args.deepspeed:
+        zero.check_launch()
+
+
+def device_settings(args: "GaudiArgumentsMixin") -> DeviceSettings:
+    non_blocking = args.non_blocking_data_copy or getattr(args.accelerator_config, "non_blocking", False)
+    return DeviceSettings.read(args, non_blocking_data_copy=non_blocking, deepspeed=args.deepspeed_plugin is not None)
+
+
+def _validate(args: "GaudiArgumentsMixin") -> None:
+    if isinstance(args.shape_buckets, list | tuple):
+        for length in args.shape_buckets:
+            require_count(length, "shape_buckets", 0)
+        args.shape_buckets = sorted(filter(None, args.shape_buckets))
+    elif args.shape_buckets not in (None, True, False):
+        raise ValueError(f"shape_buckets={args.shape_buckets!r} is not a list of lengths. Pass one, as in [128, 512].")
+    compiling = args.torch_compile or args.torch_compile_backend or args.torch_compile_mode
+    for parent, on, children in (("fp8", args.fp8, _FP8_OPTIONS), ("torch_compile", compiling, _COMPILE_OPTIONS)):
+        if not on and (idle := [name for name in children if getattr(args, name)]):
+            warn_rank_zero(f"These options have no effect without {parent}=True: {', '.join(idle)}.")
+    Recipe.from_config(args.fp8_config)
+    if isinstance(args.fp8_config, os.PathLike):
+        args.fp8_config = os.fspath(args.fp8_config)
+    if args.fsdp and args.deepspeed:
+        raise ValueError("fsdp and deepspeed are both set, and each would shard the model. Keep one of them.")
+    if args.fsdp and args.fp16:
+        raise ValueError("fp16=True does not go with fsdp: its loss scaler sees only one rank's shard. Use bf16=True.")
+    options = FsdpOptions.read(args)
+    if options and options.activation_checkpointing:
+        args.activation_checkpointing = True
+    if args.context_parallel_size > 1 and (args.use_cpu or not torch.cuda.is_available()):
+        raise ValueError(
+            f"context_parallel_size={args.context_parallel_size} needs torch's ring attention, which has kernels for "
+            "CUDA only. Drop it; for long sequences use activation_checkpointing and tensor_parallel_size."
+        )
+    for name in ("tensor_parallel_size", "context_parallel_size"):
+        size = getattr(args, name)
+        if size > 1 and (options is None or options.version == 1):
+            raise ValueError(f"{name}={size} works on top of FSDP version 2. Pass fsdp=True, and no version of 1.")
+    if args.context_parallel_size > 1 and (args.tensor_parallel_size > 1 or (options and options.hybrid)):
+        raise ValueError("context_parallel_size does not go with tensor parallelism or hybrid sharding. Keep one.")
+    if args.fsdp and args.parallelism_config is not None:
+        raise ValueError(
+            "parallelism_config does not go with fsdp here, as the trainer builds the mesh. Use tensor_parallel_size, "
+            "context_parallel_size or fsdp='hybrid_shard'."
+        )
+
+
+def _choose_device(args: "GaudiArgumentsMixin") -> None:
+    hpu = not args.use_cpu and is_torch_hpu_available()
+    if is_torch_xla_available() and (args.use_cpu or hpu or args.use_habana):
+        raise RuntimeError(
+            f"This run is meant for the {'CPU' if args.use_cpu else 'HPU'}, but transformers always takes XLA once "
+            "torch_xla is installed. Set USE_TORCH_XLA=0 before Python starts."
+        )
+    if args.use_cpu:
+        return
+    if args.use_habana and not hpu:
+        raise RuntimeError(
+            "use_habana=True, but there is no HPU: the Gaudi software (habana_frameworks) is not installed or sees "
+            "no card (gaudi-doctor says which). Run in Intel's Gaudi image, or add use_cpu=True (--use_cpu) to "
+            "rehearse on the CPU."
+        )
+    if hpu:
+        args.use_cpu = args.use_habana is False
+    elif is_torch_xla_available():
+        start_spmd()
+    elif not torch.accelerator.is_available() and (
+        "LOCAL_RANK" in os.environ or ranks.launched_ranks() > 1 or args.bf16 or args.bf16_full_eval
+    ):
+        args.use_cpu = True  # without it, stock lets each CPU rank train alone, and refuses bf16
+
+
+def after_connecting(args: "GaudiArgumentsMixin") -> None:
+    """What depends on the device that stock's set-up chose."""
+    device = device_for(args.device, device_settings(args))
+    device.check()
+    for name in ("tensor_parallel_size", "context_parallel_size"):
+        if device.count % (size := getattr(args, name)):
+            raise ValueError(
+                f"{name}={size} does not divide this job's {device.count} device(s). Choose a divisor, or start a "
+                f"multiple of {size} ranks: gaudi-spawn --world_size {size} script.py"
+            )
+    options, plugin, on_cpu = FsdpOptions.read(args), args.deepspeed_plugin, args.device.type == "cpu"
+    if plugin is not None and on_cpu:
+        zero.connect_on_cpu()
+    zero3 = plugin.hf_ds_config if plugin is not None and plugin.zero_stage == 3 else None
+    if args.use_zero3_leaf_promotion and zero3 is None:
+        warn_rank_zero("use_zero3_leaf_promotion has no effect without DeepSpeed ZeRO-3.")
+    set_loading_plan(LoadingPlan(bool(zero3 or (options and options.rank_zero_loading)), on_cpu, zero3))

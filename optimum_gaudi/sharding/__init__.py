@@ -1,1 +1,0 @@
-"""How the weights of a model are spread over ranks, and how they get there."""

@@ -1,0 +1,95 @@
+"""What we add to stock's logs: rates, memory and the device's counters."""
+
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+
+import torch
+from transformers.trainer_pt_utils import find_batch_size
+
+from .. import ranks
+from ..devices.base import Device
+from ..messages import warn_rank_zero
+
+_MEMORY_KEYS = ("memory_allocated (GB)", "max_memory_allocated (GB)", "total_memory_available (GB)")
+
+
+def device_metrics(device: Device) -> dict[str, float]:
+    gibibytes = (round(size / 2**30, 2) for size in device.memory())
+    return dict(zip(_MEMORY_KEYS, gibibytes, strict=True)) | device.counters()
+
+
+def count_tokens(batch: object) -> torch.Tensor | int:
+    """The input tokens of a batch, padding left out."""
+    if not isinstance(batch, Mapping) or not isinstance(tokens := batch.get("input_ids"), torch.Tensor):
+        return 0
+    mask = batch.get("attention_mask")
+    return mask.count_nonzero() if isinstance(mask, torch.Tensor) and mask.shape == tokens.shape else tokens.numel()
+
+
+class Throughput:
+    """Rates that leave out warm-up steps and, on request, the time spent logging, evaluating and saving.
+
+    It counts the steps of one call of `train`, so a resumed run warms up again.
+    """
+
+    def __init__(self, device: Device, warmup_steps: int, skip_pauses: bool, tp_size: int) -> None:
+        self.device, self.warmup_steps, self.skip_pauses, self.tp_size = device, warmup_steps, skip_pauses, tp_size
+        self.warm = self.finished = False
+        self.start, self.steps, self.samples = time.perf_counter(), 0, 0
+        self.tokens: torch.Tensor | int = 0  # a tensor until a rate is asked for, so that no step waits for it
+
+    def begin_step(self, batches: list[object]) -> None:
+        # Restarting here, not after the last warm-up step, leaves a run that ends in warm-up its whole-run rates.
+        if not batches:
+            return
+        if not self.warm and self.steps >= self.warmup_steps:
+            self.warm = True
+            if self.steps:
+                self.device.synchronize()
+                self.start, self.steps, self.samples, self.tokens = time.perf_counter(), 0, 0, 0
+        self.steps += 1
+        self.samples += sum(find_batch_size(batch) or 0 for batch in batches)
+        self.tokens += sum(map(count_tokens, batches))
+
+    @contextmanager
+    def pause(self) -> Iterator[None]:
+        if not self.skip_pauses:
+            yield
+            return
+        self.device.synchronize()  # queued work belongs to training
+        began = time.perf_counter()
+        yield
+        self.start += time.perf_counter() - began
+
+    def _seconds(self) -> float:
+        return max(time.perf_counter() - self.start, 1e-9)
+
+    def rates(self, logs: dict[str, float], start_time: float | None) -> dict[str, float]:
+        """For the entry that stock is about to log. They are sums over all ranks, which must all call this."""
+        if self.finished:
+            return {}
+        if "train_runtime" in logs:
+            self.finished = True
+            return self._final_rates()
+        return {} if start_time is None else self._token_rate("tokens_per_second")
+
+    def _token_rate(self, key: str) -> dict[str, float]:
+        rate = self._rate(self.tokens)
+        return {key: rate} if rate else {}
+
+    def _rate(self, count: torch.Tensor | int) -> float:
+        return round(sum(ranks.all_gather_json("log", int(count))) / self.tp_size / self._seconds(), 3)
+
+    def _final_rates(self) -> dict[str, float]:
+        """What replaces stock Trainer's whole-run rates. The run time stays the true one."""
+        if self.warmup_steps and not self.warm:
+            warn_rank_zero(
+                f"throughput_warmup_steps={self.warmup_steps} leaves nothing of this run's {self.steps} step(s), "
+                "so the rates include warm-up."
+            )
+        rates = self._token_rate("train_tokens_per_second")
+        if self.warmup_steps or self.skip_pauses:
+            rates["train_steps_per_second"] = round(self.steps / self._seconds(), 3)
+            rates["train_samples_per_second"] = self._rate(self.samples)
+        return rates

@@ -1,0 +1,212 @@
+"""Every method of stock Trainer that we override. Each hands its work to the `Runtime` or one of its parts."""
+
+import os
+from collections.abc import Iterator
+from contextlib import ExitStack
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+from torch.utils.data import DataLoader
+from transformers.trainer_utils import EvalLoopOutput, TrainOutput
+
+from ..batching.pipeline import Prediction
+from ..settings.gaudi_config import GaudiConfig
+from ..training_args import GaudiArgumentsMixin, add_gaudi_fields
+from . import upstream
+from .checkpointing import Checkpointer
+from .constructor import resolve_gaudi_config, take_gaudi_config
+from .metrics import device_metrics
+from .runtime import Runtime, RuntimeEvents, build_layout
+from .upstream import Count
+
+if TYPE_CHECKING:  # the mixin is always combined with a Trainer class
+    from transformers import Trainer as _Trainer
+else:
+    _Trainer = object
+
+Loader = DataLoader[object]
+
+
+class GaudiTrainerMixin(_Trainer):
+    """Adds the Gaudi behaviour to any `Trainer` subclass: `class T(GaudiTrainerMixin, SFTTrainer)`.
+
+    Put it before the trainer class. Its constructor takes what that class takes, and `gaudi_config` and `tokenizer`.
+    docs/api.md says which methods a subclass may override, and which calls every rank must make.
+    """
+
+    args: GaudiArgumentsMixin
+    model: nn.Module
+    model_wrapped: nn.Module
+    gaudi_config: GaudiConfig | None
+    _gaudi: Runtime
+
+    def __init__(self, *positional: Any, **keywords: Any) -> None:
+        upstream.check_trainer()
+        self.gaudi_config, positional = take_gaudi_config(positional, keywords)
+        with upstream.constructing(self):
+            super().__init__(*positional, **keywords)
+        if self.args.enable_jit_checkpoint:
+            self.add_callback(self._gaudi.preemption)
+        self.add_callback(RuntimeEvents(self._gaudi))
+        if self.optimizer is not None or self.lr_scheduler is not None:
+            self._gaudi.layout.check_ready_made_optimizer()
+
+    @property
+    def tokenizer(self) -> Any:
+        """The old name of `processing_class`."""
+        return self.processing_class
+
+    @tokenizer.setter
+    def tokenizer(self, value: Any) -> None:
+        self.processing_class = value
+
+    # Set-up
+
+    def create_accelerator_and_postprocess(self) -> None:
+        """Stock's constructor calls this first, which is the earliest that a subclass's arguments are final."""
+        add_gaudi_fields(self.args)
+        self.gaudi_config = resolve_gaudi_config(self.gaudi_config, self.args.gaudi_config_name)
+        if hasattr(self, "_gaudi"):  # a hyperparameter search calls this again for each trial
+            self._gaudi.layout = build_layout(self.args, self.gaudi_config)
+        else:
+            self._gaudi = Runtime(self.args, self.gaudi_config)
+        with upstream.without_accelerate_fsdp():
+            super().create_accelerator_and_postprocess()
+        self._gaudi.layout.attach(self.accelerator)
+
+    def _build_accelerator_args(self, **keywords: object) -> dict[str, object]:
+        return upstream.adapt_accelerator_args(super()._build_accelerator_args(**keywords), self.args)
+
+    def _move_model_to_device(self, model: nn.Module, device: torch.device) -> None:
+        self._gaudi.layout.place(model)
+
+    def _wrap_model(self, model: nn.Module, training: bool = True, dataloader: Loader | None = None) -> nn.Module:
+        stock = partial(super()._wrap_model, model, training, dataloader)
+        return self._gaudi.layout.wrap(lambda: self._gaudi.prepare(self).root, stock)
+
+    def get_tp_size(self) -> int:
+        """The number of ranks that work on the same batch."""
+        return max(self._gaudi.layout.tp_size, super().get_tp_size())
+
+    def create_optimizer(self, *positional: Any, **keywords: Any) -> Optimizer:
+        """As stock's, with the form of AdamW that suits the device."""
+        with upstream.choosing_optimizer(self, self._gaudi.choose_optimizer(self)):
+            optimizer = super().create_optimizer(*positional, **keywords)
+        self._gaudi.layout.check_optimizer(optimizer)
+        return optimizer
+
+    # Training
+
+    def train(
+        self, resume_from_checkpoint: str | os.PathLike[str] | bool | None = None, *positional: Any, **keywords: Any
+    ) -> TrainOutput:
+        """As stock's. `resume_from_checkpoint=True` takes the newest whole checkpoint. Call it on every rank."""
+        checkpoint = Checkpointer(self).choose(resume_from_checkpoint)
+        try:
+            return super().train(checkpoint, *positional, **keywords)
+        finally:
+            self._gaudi.end_training()
+
+    def _prepare_for_training(
+        self, max_steps: int, train_dataloader: Loader, resume_from_checkpoint: str | None
+    ) -> tuple[nn.Module, Loader]:
+        self._gaudi.before_optimizer(self)
+        model, loader = super()._prepare_for_training(max_steps, train_dataloader, resume_from_checkpoint)
+        self._gaudi.begin_training(self)
+        return model, loader
+
+    def _run_epoch(self, model: nn.Module, epoch: int, train_dataloader: Loader, **keywords: Any) -> None:  # type: ignore[override]
+        with self._gaudi.epoch(self, train_dataloader):
+            super()._run_epoch(model=model, epoch=epoch, train_dataloader=train_dataloader, **keywords)
+
+    def get_resumed_dataloader(self, dataloader: Loader, num_batches: int) -> Loader:
+        resumed = super().get_resumed_dataloader(dataloader, num_batches)
+        if run := self._gaudi.training:
+            run.until_epoch_end.enter_context(self._gaudi.device.keep_on_host(resumed))
+        return resumed
+
+    def get_batch_samples(
+        self, epoch_iterator: Iterator[object], num_batches: int, device: torch.device
+    ) -> tuple[list[object], Count]:
+        batches, num_items = super().get_batch_samples(epoch_iterator, num_batches, device)
+        return self._gaudi.begin_step(batches), num_items
+
+    def compute_loss_context_manager(self) -> ExitStack:
+        stack = ExitStack()
+        if self.args.pipelining_fwd_bwd and self.model.training:
+            stack.callback(self._gaudi.device.mark_step)
+        stack.enter_context(super().compute_loss_context_manager())
+        return stack
+
+    def compute_loss(
+        self, model: nn.Module, inputs: dict[str, Any], return_outputs: bool = False, num_items_in_batch: Count = None
+    ) -> torch.Tensor | tuple[torch.Tensor, Any]:
+        """As stock's, and right on several ranks also for a loss that ignores `num_items_in_batch`."""
+        with upstream.share_of_items(self, num_items_in_batch) as share:
+            return super().compute_loss(model, inputs, return_outputs=return_outputs, num_items_in_batch=share)
+
+    def _clip_grad_norm(self, model: nn.Module) -> torch.Tensor:
+        return self._gaudi.layout.clip_gradients(self.args.max_grad_norm, partial(super()._clip_grad_norm, model))
+
+    def _get_grad_norm(self, model: nn.Module, grad_norm: torch.Tensor | None = None) -> torch.Tensor:
+        stock = partial(super()._get_grad_norm, model, grad_norm)
+        return self._gaudi.layout.clip_gradients(0, stock) if grad_norm is None else stock()
+
+    def _maybe_log_save_evaluate(self, *positional: Any, **keywords: Any) -> None:
+        with self._gaudi.between_steps(self):
+            super()._maybe_log_save_evaluate(*positional, **keywords)
+
+    def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
+        """As stock's, with rates and memory added. During training, with a `start_time`, call it on every rank."""
+        if run := self._gaudi.training:
+            logs.update(run.throughput.rates(logs, start_time))
+        logs.update(device_metrics(self._gaudi.device))
+        super().log(logs, start_time)
+
+    # Evaluation
+
+    def evaluation_loop(self, dataloader: Loader, *positional: Any, **keywords: Any) -> EvalLoopOutput:
+        with self._gaudi.evaluating(self, dataloader):
+            return super().evaluation_loop(dataloader, *positional, **keywords)
+
+    def prediction_step(
+        self, model: nn.Module, inputs: dict[str, Any], *positional: Any, **keywords: Any
+    ) -> Prediction:
+        stock = super().prediction_step
+        return self._gaudi.predict(self, inputs, lambda batch: stock(model, batch, *positional, **keywords))
+
+    # Saving and resuming
+
+    def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
+        """Write whole weights that stock transformers and PEFT load, under any layout. Call it on every rank."""
+        stock = partial(super().save_model, output_dir, _internal_call)
+        Checkpointer(self).save_model(output_dir, not _internal_call, self._save, stock)
+
+    def _save(self, output_dir: str | None = None, state_dict: dict[str, torch.Tensor] | None = None) -> None:
+        super()._save(output_dir, state_dict)
+        if self.gaudi_config is not None and self.args.should_save:
+            self.gaudi_config.save_pretrained(output_dir or self.args.output_dir)
+
+    def _save_checkpoint(self, model: nn.Module, trial: Any) -> None:
+        Checkpointer(self).save_checkpoint(trial, partial(super()._save_checkpoint, model, trial))
+
+    def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
+        Checkpointer(self).save_optimizer(Path(output_dir), partial(super()._save_optimizer_and_scheduler, output_dir))
+
+    def _load_from_checkpoint(self, resume_from_checkpoint: str, model: nn.Module | None = None) -> None:
+        self._gaudi.prepare(self)
+        stock = partial(super()._load_from_checkpoint, resume_from_checkpoint, model)
+        Checkpointer(self).load_model(Path(resume_from_checkpoint), stock)
+
+    def _load_best_model(self) -> None:
+        Checkpointer(self).load_model(Path(str(self.state.best_model_checkpoint)), super()._load_best_model)
+
+    def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
+        if checkpoint is not None:
+            Checkpointer(self).load_optimizer(
+                Path(checkpoint), partial(super()._load_optimizer_and_scheduler, checkpoint)
+            )

@@ -1,0 +1,75 @@
+"""The order in which a model is transformed before its first step."""
+
+from collections import Counter
+from dataclasses import dataclass
+
+import torch
+from accelerate import Accelerator
+from torch import nn
+from torch.distributed.tensor import DTensor
+
+from .. import ranks
+from ..fp8.layers import Fp8Layers
+from ..fp8.recipe import Recipe
+from ..internals import is_fsdp1_parameter, whole_shape
+from ..layouts.base import Layout
+from ..loading.pretrained import claim_placeholders
+from ..messages import warn_rank_zero
+from ..settings import CompileSettings
+from ..tensors import dtype_name
+from ..training_args import GaudiArgumentsMixin
+from .compilation import compile_model
+
+
+@dataclass(frozen=True)
+class Prepared:
+    model: nn.Module
+    root: nn.Module  # the model, or the layout's wrapper around it
+    fp8: Fp8Layers | None
+
+
+def prepare(model: nn.Module, args: GaudiArgumentsMixin, layout: Layout, accelerator: Accelerator) -> Prepared:
+    """The user's adapters are already on the model, and the optimizer is built afterwards."""
+    _refuse_sharded_model(model)
+    placeholders = claim_placeholders(model)
+    weights, device = _main_dtype(model), layout.device
+    device.disable_hub_kernels(model)
+    layout.plan(model)
+    fp8 = None
+    if args.fp8:
+        recipe = Recipe.from_config(args.fp8_config)
+        fp8 = Fp8Layers(model, recipe, device.fp8_engine(recipe))
+    kernels = device.install_kernels(model, fp8)
+    if args.sdp_on_bf16:
+        torch.backends.cuda.allow_fp16_bf16_reduction_math_sdp(True)  # despite its home, it holds for every device
+    if args.torch_compile:
+        kernels.append(compile_model(model, CompileSettings.read(args)))
+    root = layout.distribute(model, placeholders, accelerator)
+    device.capture_training(model)
+
+    autocast = f", {args.mixed_precision} autocast" if args.mixed_precision != "no" else ""
+    summary = {
+        "device": device.describe(),
+        "ranks": ranks.world_size(),
+        "precision": f"{weights} weights{autocast}",
+        "FP8": fp8.describe() if fp8 else "off",
+        "kernels": ", ".join(kernels) or "the model's own",
+        "sharding": layout.describe(),
+    }
+    warn_rank_zero("Set-up:" + "".join(f"\n  {topic + ':':<11}{value}" for topic, value in summary.items()))
+    return Prepared(model, root, fp8)
+
+
+def _refuse_sharded_model(model: nn.Module) -> None:
+    if any(isinstance(weight, DTensor) or is_fsdp1_parameter(weight) for weight in model.parameters()):
+        raise ValueError(
+            f"This {type(model).__name__} is sharded already, by an earlier trainer or by from_pretrained's "
+            "distributed_config. Use that trainer again, or load the model afresh and pass fsdp=True."
+        )
+
+
+def _main_dtype(model: nn.Module) -> str:
+    sizes = Counter[str]()
+    for weight in model.parameters():
+        sizes[dtype_name(weight.dtype)] += whole_shape(weight).numel()
+    return sizes.most_common(1)[0][0] if sizes else "no"

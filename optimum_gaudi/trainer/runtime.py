@@ -1,0 +1,260 @@
+"""The one owner of all that a trainer keeps beyond stock's own attributes.
+
+Its methods take the trainer instead of holding it. They read its model and arguments anew each time, since a script
+may change both between calls, and a trainer that is deleted is freed at once.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, nullcontext
+from dataclasses import dataclass, field
+from functools import partial
+from typing import TYPE_CHECKING, cast
+
+import torch
+from torch import nn
+from transformers import PreTrainedModel, TrainerCallback, TrainingArguments
+
+from .. import ranks
+from ..batching.pipeline import BatchPipeline, Prediction
+from ..devices import device_for
+from ..devices.base import Device, OptimizerChoice
+from ..layouts import choose_layout
+from ..layouts.base import Layout
+from ..overrides import override
+from ..settings import BatchSettings, CompileSettings, LayoutSettings
+from ..settings.fsdp import FsdpOptions
+from ..settings.gaudi_config import GaudiConfig
+from ..settings.resolve import device_settings
+from ..training_args import GaudiArgumentsMixin
+from . import upstream
+from .compilation import compiling
+from .events import Preemption, ShapeWatch, Trace
+from .metrics import Throughput
+from .prepare import Prepared, prepare
+
+if TYPE_CHECKING:
+    from .mixin import GaudiTrainerMixin
+
+
+@dataclass
+class TrainingRun:
+    """What lives for one call of `train`."""
+
+    batches: BatchPipeline
+    throughput: Throughput
+    trace: Trace
+    shapes: ShapeWatch
+    filters_nan: bool
+    until_epoch_end: ExitStack = field(default_factory=ExitStack)
+
+
+class Runtime:
+    def __init__(self, args: GaudiArgumentsMixin, config: GaudiConfig | None) -> None:
+        self.layout = build_layout(args, config)
+        self.preemption = Preemption()
+        self.evaluation_trace = self._trace(args, "eval", args.profiling_warmup_steps_eval, args.profiling_steps_eval)
+        self.prepared: Prepared | None = None  # None until the first train, evaluate or predict
+        self.batches: BatchPipeline | None = None  # likewise
+        self.training: TrainingRun | None = None  # None outside `train`
+        self.pads_predictions = False  # true during an evaluation loop with buckets
+
+    @property
+    def device(self) -> Device:
+        return self.layout.device
+
+    def prepare(self, trainer: "GaudiTrainerMixin") -> Prepared:
+        """Transform the model at its first use, so that a script can change it and the arguments until then."""
+        self.device.settings = device_settings(trainer.args)
+        if self.prepared is None or self.prepared.model is not trainer.model:
+            self.layout.settings = LayoutSettings.read(trainer.args, fsdp=self.layout.settings.fsdp)
+            self.prepared = prepared = prepare(trainer.model, trainer.args, self.layout, trainer.accelerator)
+            trainer.model_wrapped = self.layout.wrap(lambda: prepared.root, stock=lambda: trainer.model_wrapped)
+        return self.prepared
+
+    def _trace(self, args: GaudiArgumentsMixin, phase: str, warmup: int, steps: int) -> Trace:
+        return Trace(self.device, phase, warmup, steps, args.profiling_record_shapes, args.profiling_with_stack)
+
+    def _new_pipeline(self, trainer: "GaudiTrainerMixin") -> BatchPipeline:
+        root, settings = self.prepare(trainer).root, BatchSettings.read(trainer.args)
+        return BatchPipeline(trainer.model, root, self.layout, settings, _reason_to_keep_batches(trainer))
+
+    # Training
+
+    def before_optimizer(self, trainer: "GaudiTrainerMixin") -> None:
+        if fp8 := self.prepare(trainer).fp8:
+            fp8.attach(trainer.model)
+        self.device.adapt_checkpointing(trainer.model)
+        self.layout.before_optimizer(trainer.model, trainer.model_wrapped)
+
+    def choose_optimizer(self, trainer: "GaudiTrainerMixin") -> OptimizerChoice | None:
+        """The user's choice, or the device's form of torch's AdamW. None leaves it to stock."""
+        chosen, args = trainer.optimizer_cls_and_kwargs, trainer.args
+        if chosen is None and trainer.optimizer is None and args.optim in ("adamw_torch", "adamw_torch_fused"):
+            stock = trainer.get_optimizer_cls_and_kwargs(args, cast(PreTrainedModel, trainer.model))
+            return self.layout.adamw(stock, _trained(trainer.model))
+        return chosen
+
+    def begin_training(self, trainer: "GaudiTrainerMixin") -> None:
+        args = trainer.args
+        self.layout.after_optimizer(_trained(trainer.model), args.max_grad_norm)
+        self.batches = self._new_pipeline(trainer)
+        self.batches.prove_for_training()
+        self.training = TrainingRun(
+            self.batches,
+            Throughput(self.device, args.throughput_warmup_steps, args.adjust_throughput, trainer.get_tp_size()),
+            self._trace(args, "train", args.profiling_warmup_steps, args.profiling_steps),
+            ShapeWatch(self.device),
+            args.logging_nan_inf_filter,
+        )
+
+    @property
+    def run(self) -> TrainingRun:
+        """For the hooks that only stock's training loop calls."""
+        if self.training is None:
+            raise RuntimeError("This method is a part of `train`, and needs the set-up of `_prepare_for_training`.")
+        return self.training
+
+    @contextmanager
+    def epoch(self, trainer: "GaudiTrainerMixin", loader: object) -> Iterator[None]:
+        self.run.filters_nan = trainer.args.logging_nan_inf_filter
+        with (
+            upstream.around_training_step(trainer, partial(self._micro_batch, trainer)),
+            upstream.nan_filter(trainer, False),
+            compiling(CompileSettings.read(trainer.args)),
+            self.device.keep_on_host(loader),
+            self.run.until_epoch_end,
+        ):
+            yield
+
+    def begin_step(self, batches: list[object]) -> list[object]:
+        """They stay on the host to be reshaped, unless a subclass's own step expects them on the device."""
+        if self.training is not None:
+            self.training.throughput.begin_step(batches)
+        if self.batches is None or self.batches.disabled_reason:
+            return [self.device.to_device(batch) for batch in batches]
+        return batches
+
+    def _micro_batch(
+        self,
+        trainer: "GaudiTrainerMixin",
+        training_step: Callable[..., torch.Tensor],
+        model: nn.Module,
+        inputs: object,
+        num_items_in_batch: object = None,
+    ) -> torch.Tensor:
+        """Stock's loop keeps the user's batch, and counts its tokens. Only the model sees the reshaped one."""
+        run, fp8 = self.run, self.prepare(trainer).fp8
+        step = run.batches.training_step(inputs, upstream.train_batch_size(trainer))
+        run.shapes.note(step.inputs)
+        uncompiled = trainer.args.compile_from_sec_iteration and upstream.in_first_step(trainer)
+        with (
+            fp8.micro_batch() if fp8 else nullcontext(),
+            torch.compiler.set_stance("force_eager") if uncompiled else nullcontext(),
+            nullcontext() if run.batches.disabled_reason else self.device.training(step.inputs),
+            step.context,
+        ):
+            loss = training_step(model, run.batches.on_device(step.inputs), num_items_in_batch)
+        if trainer.accelerator.sync_gradients:
+            self.layout.finish_gradients()
+        self.device.mark_step()
+        return torch.where(loss.isfinite(), loss, upstream.recent_loss(trainer)) if run.filters_nan else loss
+
+    @contextmanager
+    def between_steps(self, trainer: "GaudiTrainerMixin") -> Iterator[None]:
+        """Spans stock's logging, evaluation and saving."""
+        busy = trainer.control.should_log or trainer.control.should_evaluate or trainer.control.should_save
+        with self.run.throughput.pause() if busy else nullcontext(), upstream.nan_filter(trainer, self.run.filters_nan):
+            yield
+        self.preemption.exit_if_due()
+
+    def end_training(self) -> None:
+        self.training = None
+        self.preemption.restore_handler()
+
+    # Evaluation
+
+    @contextmanager
+    def evaluating(self, trainer: "GaudiTrainerMixin", loader: object) -> Iterator[None]:
+        model, accelerator = self.prepare(trainer).model, trainer.accelerator
+        if ranks.world_size() > 1 and trainer.gather_function == accelerator.gather:
+            # Seq2SeqTrainer's choice keeps the examples that were repeated to fill the ranks' last batch.
+            trainer.gather_function = accelerator.gather_for_metrics
+        trainer.gather_function = self.layout.gather_metrics(accelerator, trainer.gather_function)
+        self.layout.before_evaluation(model, accelerator)
+        if self.batches is None or self.batches.model is not model:
+            self.batches = self._new_pipeline(trainer)
+        self.batches.begin_loop()
+        generating = (
+            "each generated token has a new shape" if getattr(trainer.args, "predict_with_generate", False) else None
+        )
+        padding = self.batches.buckets is not None and not generating
+        with (
+            override(self, "pads_predictions", padding),
+            self.device.keep_on_host(loader) if padding else nullcontext(),
+            compiling(CompileSettings.read(trainer.args)),
+            self.device.evaluating(model, self.layout.no_replay_reason or generating),
+        ):
+            yield
+        self.layout.reshard(model)
+        self.evaluation_trace.finish(trainer.args.output_dir)
+
+    def predict(self, trainer: "GaudiTrainerMixin", inputs: object, stock: Callable[..., Prediction]) -> Prediction:
+        self.evaluation_trace.before_step()
+        if self.batches is not None and self.pads_predictions:
+            output = self.batches.prediction(inputs, trainer.args.eval_batch_size, trainer.label_names, stock)
+        else:
+            output = stock(inputs)
+        self.device.mark_step()  # keeps stock's growing lists of results, whose shapes change, out of the model's graph
+        return output
+
+
+class RuntimeEvents(TrainerCallback):
+    """The moments for which stock has a callback event and no method."""
+
+    def __init__(self, runtime: Runtime) -> None:
+        self.runtime = runtime
+
+    def on_step_begin(self, *_: object, **__: object) -> None:
+        if run := self.runtime.training:
+            run.trace.before_step()
+
+    def on_step_end(self, args: TrainingArguments, *_: object, **__: object) -> None:
+        self.runtime.device.mark_step()
+        if run := self.runtime.training:
+            run.trace.after_step(args.output_dir)
+
+    def on_train_end(self, args: TrainingArguments, *_: object, **__: object) -> None:
+        if run := self.runtime.training:
+            run.trace.finish(args.output_dir)
+
+    def on_prediction_step(self, args: TrainingArguments, *_: object, **__: object) -> None:
+        self.runtime.device.mark_step()  # and keeps them out of the next batch's graph
+        self.runtime.evaluation_trace.after_step(args.output_dir)
+
+
+def build_layout(args: GaudiArgumentsMixin, config: GaudiConfig | None) -> Layout:
+    device = device_for(args.device, device_settings(args))
+    if config is not None:
+        device.configure(config)
+    if device.config.use_torch_autocast and args.mixed_precision == "no" and args.deepspeed_plugin is None:
+        args.bf16, args.mixed_precision = True, "bf16"
+    return choose_layout(LayoutSettings.read(args, fsdp=FsdpOptions.read(args)), device)
+
+
+def _trained(model: nn.Module) -> list[nn.Parameter]:
+    return [parameter for parameter in model.parameters() if parameter.requires_grad]
+
+
+def _reason_to_keep_batches(trainer: "GaudiTrainerMixin") -> str | None:
+    """Why this trainer's batches must reach the model as they are, if they must."""
+    theirs = [cls for cls in type(trainer).__mro__ if not cls.__module__.startswith(("transformers.", "optimum_gaudi"))]
+    replaced = [name for name in upstream.BATCH_METHODS if any(name in vars(cls) for cls in theirs)]
+    replaced += [name for name in ("compute_loss", "prediction_step") if name in vars(trainer)]
+    reasons = {
+        f"this trainer has its own {', '.join(replaced)}": replaced,
+        "this trainer has a compute_loss_func": trainer.compute_loss_func,
+        "NEFTune's noise depends on a batch's width": trainer.args.neftune_noise_alpha,
+        "context parallelism cuts up each row": trainer.get_cp_size() * trainer.get_sp_size() > 1,
+        "DataParallel cuts up each batch": trainer.args.n_gpu > 1,
+    }
+    return next((reason for reason, present in reasons.items() if present), None)

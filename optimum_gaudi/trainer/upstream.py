@@ -1,0 +1,179 @@
+"""All that we assume of stock Trainer beyond its public methods, and the check that it still holds.
+
+Where stock has no method to override, an attribute of the trainer or its arguments is swapped for a while. Every
+such swap is here, with its reason. The reasons hold for transformers 5.25 to 5.27.
+"""
+
+import inspect
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from pathlib import Path
+from typing import Any, cast
+
+import torch
+from accelerate.utils import DynamoBackend, TorchDynamoPlugin
+from transformers import Trainer
+
+from .. import internals, ranks
+from ..devices.base import OptimizerChoice
+from ..overrides import environment, override
+from ..training_args import GaudiArgumentsMixin
+
+Count = torch.Tensor | int | None  # stock's `num_items_in_batch`
+
+# The private methods that we override or call, with their parameters. Those that end in "=" are passed by keyword.
+HOOKS = {
+    "_build_accelerator_args": "",
+    "_clip_grad_norm": "model",
+    "_finish_current_push": "",
+    "_get_grad_norm": "model grad_norm=",
+    "_get_output_dir": "trial",
+    "_load_best_model": "",
+    "_load_from_checkpoint": "resume_from_checkpoint model",
+    "_load_optimizer_and_scheduler": "checkpoint",
+    "_maybe_log_save_evaluate": "",
+    "_move_model_to_device": "model device",
+    "_prepare_for_training": "max_steps train_dataloader resume_from_checkpoint",
+    "_prepare_inputs": "inputs",
+    "_push_from_checkpoint": "checkpoint_folder",
+    "_run_epoch": "model= epoch= train_dataloader=",
+    "_save": "output_dir state_dict=",
+    "_save_checkpoint": "model trial",
+    "_save_optimizer_and_scheduler": "output_dir",
+    "_wrap_model": "model training dataloader",
+}
+ATTRIBUTES = "_globalstep_last_logged _initial_global_step _tr_loss _train_batch_size"
+
+# The methods through which a batch reaches the model.
+BATCH_METHODS = ("compute_loss", "training_step", "prediction_step", "_prepare_inputs")
+
+
+def check_trainer() -> None:
+    """Stock would never call our override of a method that it has renamed, and the run would go on without it."""
+    for name, parameters in HOOKS.items():
+        positional = [word for word in parameters.split() if not word.endswith("=")]
+        keywords = {word[:-1]: None for word in parameters.split() if word.endswith("=")}
+        try:
+            inspect.signature(getattr(Trainer, name)).bind_partial("self", *positional, **keywords)
+        except (AttributeError, TypeError):
+            raise internals.incompatible("transformers", f"Trainer.{name}") from None
+    internals.check_names({**internals.NAMES, "transformers.trainer": " ".join([*HOOKS, ATTRIBUTES])})
+
+
+# Set-up
+
+
+@contextmanager
+def constructing(trainer: Trainer) -> Iterator[None]:
+    """Stock's constructor would set up its own FSDP and SIGTERM handler, after it has built the accelerator.
+
+    So it finds those two options off from then on.
+    """
+    create_accelerator = trainer.create_accelerator_and_postprocess
+
+    def create_accelerator_and_hide_options() -> None:
+        create_accelerator()
+        for option in ("fsdp", "enable_jit_checkpoint"):
+            stack.enter_context(override(trainer.args, option, False))
+
+    with (
+        override(trainer, "create_accelerator_and_postprocess", create_accelerator_and_hide_options),
+        ExitStack() as stack,
+    ):
+        yield
+
+
+def without_accelerate_fsdp() -> AbstractContextManager[None]:
+    """`accelerate launch` sets this variable, on which accelerate would shard the model a second time."""
+    return environment("ACCELERATE_USE_FSDP", "false")
+
+
+def adapt_accelerator_args(options: dict[str, Any], args: GaudiArgumentsMixin) -> dict[str, object]:
+    """We shard and compile the model ourselves, so accelerate must do neither."""
+    if args.fp8 and args.activation_checkpointing and args.ddp_find_unused_parameters is None:
+        # DDP's search cannot see into the re-entrant checkpoints that Intel's engine needs.
+        options["kwargs_handlers"][0].find_unused_parameters = False
+    return options | {"fsdp_plugin": None, "dynamo_plugin": TorchDynamoPlugin(backend=DynamoBackend.NO)}
+
+
+def choosing_optimizer(trainer: Trainer, choice: OptimizerChoice | None) -> AbstractContextManager[None]:
+    """`create_optimizer` takes no class as an argument, but it does read this attribute."""
+    return override(trainer, "optimizer_cls_and_kwargs", choice)
+
+
+# Training
+
+
+def around_training_step(trainer: Trainer, around: Callable[..., torch.Tensor]) -> AbstractContextManager[None]:
+    """Have stock's loop call `around(training_step, ...)`.
+
+    An override would not do: a subclass's own `training_step` lies outside it, and must run in FP8 too.
+    """
+    step = trainer.training_step
+    return override(trainer, "training_step", lambda *positional, **keywords: around(step, *positional, **keywords))
+
+
+def nan_filter(trainer: Trainer, on: bool) -> AbstractContextManager[None]:
+    """Stock's filter makes the host wait for every loss, so it is off during an epoch, and we filter on the device.
+
+    It has the user's value again while stock logs and saves, so that the saved arguments are true.
+    """
+    return override(trainer.args, "logging_nan_inf_filter", on)
+
+
+def recent_loss(trainer: Trainer) -> torch.Tensor:
+    """What stock's filter counts in place of a loss that is not finite."""
+    return trainer._tr_loss / (1 + trainer.state.global_step - trainer._globalstep_last_logged)
+
+
+def in_first_step(trainer: Trainer) -> bool:
+    """Of this call of `train`, which may have resumed."""
+    return trainer.state.global_step == trainer._initial_global_step
+
+
+def train_batch_size(trainer: Trainer) -> int:
+    """The one in effect, which `auto_find_batch_size` may have lowered."""
+    return trainer._train_batch_size
+
+
+@contextmanager
+def share_of_items(trainer: Trainer, num_items: Count) -> Iterator[Count]:
+    """Stock multiplies the loss by the number of ranks, which is wrong if the loss ignores `num_items_in_batch`.
+
+    Classifiers and auxiliary losses do. Dividing the count instead has the same effect where it is used, and none
+    where it is not.
+    """
+    dp_size = ranks.world_size() // trainer.get_tp_size()
+    if dp_size == 1 or num_items is None or not trainer.args.average_tokens_across_devices:
+        yield num_items
+    else:
+        with override(trainer.args, "average_tokens_across_devices", False):
+            yield cast(torch.Tensor, num_items) / dp_size
+
+
+# Checkpoints
+
+
+def run_dir(trainer: Trainer, trial: object) -> Path:
+    """The folder of the checkpoints. In a hyperparameter search, each trial has its own."""
+    return Path(trainer._get_output_dir(trial))
+
+
+def upload(trainer: Trainer, checkpoint: Path) -> None:
+    trainer._push_from_checkpoint(str(checkpoint))
+
+
+def finish_uploads(trainer: Trainer) -> None:
+    trainer._finish_current_push()
+
+
+@contextmanager
+def saving_into(trainer: Trainer, staging: Path) -> Iterator[None]:
+    """Stock's `_save_checkpoint` takes no folder, and uploads at once. Here it writes into `staging`, and no more."""
+    with (
+        override(trainer, "_get_output_dir", lambda trial: str(staging)),
+        override(trainer, "_push_from_checkpoint", lambda folder: None),
+        # Stock has a barrier after this call, at which a failure in it would leave the other ranks waiting.
+        override(trainer, "save_model", ranks.together("saving the model")(trainer.save_model)),
+    ):
+        yield
