@@ -8,8 +8,9 @@ import sys
 import pytest
 
 from optimum_gaudi.cli import doctor
-from optimum_gaudi.cli.examine import Findings
-from optimum_gaudi.devices.hpu_checks import TRIALS
+from optimum_gaudi.doctor.report import as_text
+from optimum_gaudi.doctor.runner import Findings
+from optimum_gaudi.doctor.trials import TRIALS
 
 GRAPHS = {"hpu_graphs_inference", "hpu_graphs_training"}
 EAGER_ONLY = {"torch_compile", "fsdp1", "fsdp2", "te_fsdp1", "te_fsdp2"}
@@ -17,7 +18,7 @@ EAGER_ONLY = {"torch_compile", "fsdp1", "fsdp2", "te_fsdp1", "te_fsdp2"}
 # Planted in the trials' process: kernels that are slightly wrong, one that is missing and one that kills the process.
 SABOTAGE = """
 import os, sys
-if "optimum_gaudi.cli.examine" in sys.orig_argv:
+if "optimum_gaudi.doctor.runner" in sys.orig_argv:
     import torch
     from habana_frameworks.torch.hpex import kernels, normalization, optimizers
 
@@ -105,10 +106,15 @@ def test_json_holds_no_secret_folder_or_name(plant, run, monkeypatch):
 
 @pytest.mark.host
 @pytest.mark.parametrize(("name", "value"), [("PT_HPU_LAZY_MODE", "true"), ("HABANA_VISIBLE_MODULES", "all")])
-def test_a_bad_variable_is_named(monkeypatch, name, value):
+def test_a_bad_variable_is_named(plant, run, monkeypatch, name, value):
     monkeypatch.setenv(name, value)
-    variable, no_card = doctor.build_report(Findings({"bridge": True, "cards": 0}))["problems"]
-    assert variable.startswith(f"{name}={value} ") and "sees no card" in no_card
+    plant("torch", "raise OSError")  # spares the import
+    assert run()[1]["problems"][0].startswith(f"{name}={value} ")
+
+
+@pytest.mark.host
+def test_gaudi_software_without_a_card_is_named():
+    assert "To fix: The Gaudi software sees no card" in as_text(Findings(cards=0, mode="eager"))
 
 
 @pytest.mark.host
@@ -121,7 +127,9 @@ def test_a_bad_timeout_is_refused(capsys, seconds):
 
 # Not on a card: the test process may hold the only one, and the doctor needs it.
 @pytest.mark.simulator
-@pytest.mark.parametrize(("lazy", "mode", "skipped"), [("0", "eager", GRAPHS), ("1", "lazy", EAGER_ONLY)])
+@pytest.mark.parametrize(
+    ("lazy", "mode", "skipped"), [("0", "eager", GRAPHS), pytest.param("1", "lazy", EAGER_ONLY, marks=pytest.mark.slow)]
+)
 def test_every_trial_of_the_mode_passes(run, monkeypatch, lazy, mode, skipped):
     monkeypatch.setenv("PT_HPU_LAZY_MODE", lazy)
     monkeypatch.setenv("HPUSIM_DEVICE_NAME", "GAUDI3")
@@ -132,6 +140,7 @@ def test_every_trial_of_the_mode_passes(run, monkeypatch, lazy, mode, skipped):
     assert (code, report["mode"], report["problems"]) == (0, mode, [])
 
 
+@pytest.mark.slow
 @pytest.mark.simulator
 def test_wrong_kernels_fail_and_the_other_trials_still_run(plant, run, monkeypatch):
     monkeypatch.setenv("PT_HPU_LAZY_MODE", "0")

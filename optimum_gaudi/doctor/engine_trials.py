@@ -1,4 +1,4 @@
-"""gaudi-doctor's trials of Intel's Transformer Engine."""
+"""The trials of Intel's Transformer Engine."""
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, suppress
@@ -6,7 +6,8 @@ from functools import partial
 from importlib import import_module
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any
+from types import ModuleType
+from typing import cast
 from unittest import SkipTest
 
 import torch
@@ -16,15 +17,15 @@ from torch.utils.checkpoint import checkpoint
 
 from ..checkpoints.trees import load_tree, save_tree
 from ..fp8.recipe import Recipe
-from ..fp8.transformer_engine import TransformerEngine
-from .hpu_comparison import FP8, HPU, agree, agree_in_training, expect, train_like_the_cpu
+from ..fp8.transformer_engine import IMPORT_PATHS, TransformerEngine
+from . import bridge
+from .compare import FP8, HPU, Prepare, agree, agree_in_training, expect, train_like_the_cpu
 
-IMPORT_PATHS = ("intel_transformer_engine", "habana_frameworks.torch.hpex.experimental.transformer_engine")
 TINY = 1e-6  # rounds to zero in E4M3 at scale 1, so it survives only under a measured scale
 
 
-def _engine() -> Any:
-    if torch.hpu.get_device_name() == "GAUDI":
+def _engine() -> ModuleType:
+    if bridge.hpu().get_device_name() == "GAUDI":
         raise SkipTest("first-generation Gaudi has no FP8")
     for path in IMPORT_PATHS:
         with suppress(ModuleNotFoundError):
@@ -32,7 +33,7 @@ def _engine() -> Any:
     raise SkipTest("intel_transformer_engine cannot be imported, and fp8=True needs it")
 
 
-def _fp8(interval: int = 1, force_measurement: bool | None = None) -> AbstractContextManager:
+def _fp8(interval: int = 1, force_measurement: bool | None = None) -> AbstractContextManager[None]:
     engine = _engine()
     recipe = engine.recipe.DelayedScaling(interval=interval, fp8_format=engine.recipe.Format.HYBRID, reduce_amax=False)
     return engine.fp8_autocast(enabled=True, force_measurement=force_measurement, fp8_recipe=recipe)
@@ -119,7 +120,7 @@ def activation_checkpointing() -> None:
 
 
 def fused_attention() -> None:
-    if torch.hpu.get_device_name() == "GAUDI2":
+    if bridge.hpu().get_device_name() == "GAUDI2":
         raise SkipTest("flash_attention_fp8 needs a Gaudi3")
     if not hasattr(_engine(), "FusedAttention"):
         raise SkipTest("this engine has no FusedAttention, and flash_attention_fp8 needs it")
@@ -142,7 +143,7 @@ def fused_attention() -> None:
 class _EngineLinear(nn.Module):
     """Owns the parameters and hands them over per call, since FSDP swaps them."""
 
-    def __init__(self, plain: nn.Module) -> None:
+    def __init__(self, plain: nn.Linear) -> None:
         super().__init__()
         self.weight, self.bias, self.layer = plain.weight, plain.bias, _bare_linear()
 
@@ -150,9 +151,9 @@ class _EngineLinear(nn.Module):
         return _call(self.layer, values, self.weight, self.bias)
 
 
-def engine_under_fsdp(wrap: Callable[[nn.Module], nn.Module]) -> None:
-    def prepare(model: nn.Module) -> nn.Module:
-        model[0] = _EngineLinear(model[0])
+def engine_under_fsdp(wrap: Prepare) -> None:
+    def prepare(model: nn.Sequential) -> nn.Module:
+        model[0] = _EngineLinear(cast(nn.Linear, model[0]))
         return wrap(model)
 
     with _fp8():

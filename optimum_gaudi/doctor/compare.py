@@ -1,13 +1,16 @@
-"""How gaudi-doctor's trials hold a result from the HPU against the CPU's."""
+"""How the trials compare a result from the HPU with the CPU's."""
 
 from collections.abc import Callable, Sequence
 from copy import deepcopy
-from importlib import import_module
 
 import torch
 from torch import nn
 
+from . import bridge
+
 HPU = torch.device("hpu")
+# Changes or wraps the model that is trained on the HPU.
+Prepare = Callable[[nn.Sequential], nn.Module]
 
 # Allowed error, as a share of the expected tensor's norm: above each format's rounding, below a wrong formula.
 FP32, BF16, FP8 = 5e-3, 3e-2, 0.2
@@ -18,8 +21,9 @@ def expect(condition: bool, complaint: str) -> None:
         raise AssertionError(complaint)
 
 
-def agree(what: str, actual: torch.Tensor, expected: torch.Tensor, tolerance: float = FP32) -> None:
-    expect(actual is not None, f"there is no {what}")
+def agree(what: str, actual: torch.Tensor | None, expected: torch.Tensor | None, tolerance: float = FP32) -> None:
+    if actual is None or expected is None:  # as a gradient may be
+        raise AssertionError(f"there is no {what}")
     expect(actual.shape == expected.shape, f"{what} has shape {list(actual.shape)}, not {list(expected.shape)}")
     actual, expected = actual.detach().cpu().double(), expected.detach().cpu().double()
     error = float((actual - expected).norm() / expected.norm())
@@ -47,13 +51,13 @@ def agree_in_training(
             agree(f"gradient of input {index}", ours.grad, theirs.grad, tolerance)
 
 
-def small_model() -> nn.Module:
+def small_model() -> nn.Sequential:
     return nn.Sequential(nn.Linear(16, 16), nn.Tanh(), nn.Linear(16, 16))
 
 
 def train(model: nn.Module, optimizer: torch.optim.Optimizer, batches: torch.Tensor) -> torch.Tensor:
     """Learn to copy the input. Returns each step's output, so later ones show the earlier updates."""
-    mark_step, outputs = import_module("habana_frameworks.torch.core").mark_step, []
+    mark_step, outputs = bridge.module("core").mark_step, []
     for batch in batches:
         output = model(batch)
         outputs.append(output.detach().cpu().clone())
@@ -65,10 +69,8 @@ def train(model: nn.Module, optimizer: torch.optim.Optimizer, batches: torch.Ten
     return torch.stack(outputs)
 
 
-def train_like_the_cpu(
-    prepare: Callable[[nn.Module], nn.Module], model: nn.Module | None = None, tolerance: float = FP32
-) -> None:
-    """Train a model on the CPU, and its copy on the HPU once `prepare` has changed or wrapped it."""
+def train_like_the_cpu(prepare: Prepare, model: nn.Sequential | None = None, tolerance: float = FP32) -> None:
+    """Train a model on the CPU and a prepared copy on the HPU, and compare each step."""
     model, batches = model or small_model(), torch.randn(8, 16).repeat(3, 1, 1)
     moved = prepare(deepcopy(model).to(HPU))
     actual = train(moved, torch.optim.SGD(moved.parameters(), lr=1.0), batches.to(HPU))

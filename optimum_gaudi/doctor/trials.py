@@ -1,4 +1,4 @@
-"""gaudi-doctor's trials: each makes vendor calls on the HPU and holds the result against plain torch on the CPU.
+"""The trials: each makes vendor calls on the HPU and compares the result with plain torch on the CPU.
 
 A trial passes by returning, skips by raising `unittest.SkipTest`, and fails by raising anything else. The calls are
 made here, not through the package's wrappers, whose fallbacks would hide a failure.
@@ -10,50 +10,17 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from copy import deepcopy
 from functools import partial
-from importlib import import_module
-from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
-from unittest import SkipTest
+from typing import cast
 
 import torch
 import torch.distributed as dist
 from torch import nn
 from torch.nn import functional
 
-from .hpu_comparison import BF16, HPU, agree, agree_in_training, expect, small_model, train, train_like_the_cpu
-from .hpu_engine_checks import ENGINE_TRIALS, engine_under_fsdp
-
-BRIDGE = "habana_frameworks.torch"
-
-
-def survey() -> dict[str, Any]:
-    """Load the bridge and say what it finds. Nothing here claims a card."""
-    if find_spec("habana_frameworks") is None:
-        return {"bridge": False}
-    import_module(f"{BRIDGE}.core")
-    cards = torch.hpu.device_count() if torch.hpu.is_available() else 0
-    return {"bridge": True, "cards": cards, "mode": _mode()}
-
-
-def card_name() -> str:
-    return torch.hpu.get_device_name()
-
-
-def _mode() -> str:
-    return "lazy" if import_module(f"{BRIDGE}.utils.internal").is_lazy() else "eager"
-
-
-def _only_in(mode: str) -> None:
-    if _mode() != mode:
-        raise SkipTest(f"{mode} mode only: run PT_HPU_LAZY_MODE={int(mode == 'lazy')} gaudi-doctor")
-
-
-def _optional(module: str, name: str) -> Any:
-    try:
-        return getattr(import_module(f"{BRIDGE}.{module}"), name)
-    except (ModuleNotFoundError, AttributeError) as error:
-        raise SkipTest(f"this release has no {name} ({error})") from error
+from . import bridge
+from .compare import BF16, HPU, Prepare, agree, agree_in_training, expect, small_model, train, train_like_the_cpu
+from .engine_trials import ENGINE_TRIALS, engine_under_fsdp
 
 
 def matmul() -> None:
@@ -69,7 +36,7 @@ def autocast() -> None:
 
 
 def tied_weights() -> None:
-    def tie(model: nn.Module) -> nn.Module:
+    def tie(model: nn.Sequential) -> nn.Sequential:
         model[2].weight = model[0].weight
         return model
 
@@ -78,32 +45,34 @@ def tied_weights() -> None:
 
 
 def mark_step() -> None:
-    launch, values = import_module(f"{BRIDGE}.core").mark_step, torch.randn(16)
+    launch, values = bridge.module("core").mark_step, torch.randn(16)
     doubled = values.to(HPU) * 2
     launch()
     doubled.add_(1)
     launch()
-    torch.hpu.synchronize()
+    bridge.hpu().synchronize()
     agree("result", doubled, values * 2 + 1)
 
 
 def compiled() -> None:
-    _only_in("eager")
-    train_like_the_cpu(partial(torch.compile, backend="hpu_backend", dynamic=False))
+    bridge.skip_unless_mode("eager")
+    train_like_the_cpu(lambda model: cast(nn.Module, torch.compile(model, backend="hpu_backend", dynamic=False)))
 
 
 def inference_graphs() -> None:
-    _only_in("lazy")
+    bridge.skip_unless_mode("lazy")
     model = small_model()
-    graphed = _optional("hpu", "wrap_in_hpu_graph")(deepcopy(model).to(HPU), disable_tensor_cache=False, max_graphs=2)
+    graphed = bridge.optional("hpu", "wrap_in_hpu_graph")(
+        deepcopy(model).to(HPU), disable_tensor_cache=False, max_graphs=2
+    )
     with torch.no_grad():
         for call, batch in enumerate(torch.randn(3, 8, 16), 1):  # later calls replay the first one's graph
             agree(f"output of call {call}", graphed(batch.to(HPU)), model(batch))
 
 
 def training_graphs() -> None:
-    _only_in("lazy")
-    cacher = _optional("hpu", "ModuleCacher")(max_graphs=2)
+    bridge.skip_unless_mode("lazy")
+    cacher = bridge.optional("hpu", "ModuleCacher")(max_graphs=2)
 
     def cache(model: nn.Module) -> nn.Module:
         cacher(
@@ -115,7 +84,7 @@ def training_graphs() -> None:
 
 
 def fused_sdpa(causal: bool = False, masked: bool = False, key_heads: int = 4, backward: bool = False) -> None:
-    kernel = _optional("hpex.kernels", "FusedSDPA")
+    kernel = bridge.optional("hpex.kernels", "FusedSDPA")
     inputs = [torch.randn(2, heads, 16, 32) for heads in (4, key_heads, key_heads)]
     mask = torch.zeros(2, 1, 16, 16)
     mask[0, ..., 8:] = torch.finfo(torch.bfloat16).min
@@ -142,7 +111,7 @@ def fused_sdpa_backward() -> None:
 
 
 def fused_rms_norm() -> None:
-    kernel = _optional("hpex.normalization", "FusedRMSNorm")
+    kernel = bridge.optional("hpex.normalization", "FusedRMSNorm")
     agree_in_training(
         lambda values, weight: kernel.apply(values, weight, 1e-5),
         lambda values, weight: functional.rms_norm(values, (32,), weight, 1e-5),
@@ -151,23 +120,21 @@ def fused_rms_norm() -> None:
 
 
 def fused_adamw() -> None:
-    adamw(_optional("hpex.optimizers", "FusedAdamW"))
+    adamw(bridge.optional("hpex.optimizers", "FusedAdamW"))
 
 
 def adamw(kind: Callable[..., torch.optim.Optimizer]) -> None:
-    # Intel and torch apply eps at different points, so it is kept far below the gradients.
-    settings = {"lr": 0.05, "betas": (0.8, 0.95), "eps": 1e-12, "weight_decay": 0.5}
-    model = small_model()
+    model, batches = small_model(), torch.randn(3, 8, 16)
     moved = deepcopy(model).to(HPU)
-    batches = torch.randn(3, 8, 16)
-    train(moved, kind(moved.parameters(), **settings), batches.to(HPU))
-    train(model, torch.optim.AdamW(model.parameters(), **settings), batches)
+    for each, optimizer, data in ((moved, kind, batches.to(HPU)), (model, torch.optim.AdamW, batches)):
+        # Intel and torch apply eps at different points, so it is kept far below the gradients.
+        train(each, optimizer(each.parameters(), lr=0.05, betas=(0.8, 0.95), eps=1e-12, weight_decay=0.5), data)
     for (name, expected), actual in zip(model.named_parameters(), moved.parameters(), strict=True):
         agree(f"{name} after 3 steps", actual, expected)
 
 
 def fused_clip_norm() -> None:
-    fused = _optional("hpex.normalization", "FusedClipNorm")
+    fused = bridge.optional("hpex.normalization", "FusedClipNorm")
     for limit in (1.0, 1000.0):  # one that clips and one that must not
         plain = list(small_model().parameters())
         moved = [nn.Parameter(weight.detach().to(HPU)) for weight in plain]
@@ -180,7 +147,7 @@ def fused_clip_norm() -> None:
 
 
 def metrics() -> None:
-    metric = _optional("hpu.metrics", "metric_global")
+    metric = bridge.optional("hpu.metrics", "metric_global")
     for name in ("graph_compilation", "cpu_fallback"):
         count = dict(metric(name).stats())["TotalNumber"]
         expect(int(count) >= 0, f"{name} counts {count}")
@@ -189,7 +156,7 @@ def metrics() -> None:
 def memory() -> None:
     block = torch.ones(2**20).to(HPU)
     agree("sum", block.sum(), torch.tensor(2.0**20))  # lazy mode allocates when a value is needed
-    stats = torch.hpu.memory_stats()
+    stats = bridge.hpu().memory_stats()
     sizes = [block.nbytes, stats["InUse"], stats["MaxInUse"], stats["Limit"]]
     expect(sizes == sorted(sizes), f"a live tensor, the bytes in use, the peak and the limit should rise: {sizes}")
 
@@ -198,10 +165,10 @@ def rng_state() -> None:
     def draw() -> torch.Tensor:
         return torch.rand(64, device=HPU).cpu()
 
-    state = torch.hpu.get_rng_state()
+    state = bridge.hpu().get_rng_state()
     first = draw()
     expect(not torch.equal(draw(), first), "two draws gave the same numbers")
-    torch.hpu.set_rng_state(state)
+    bridge.hpu().set_rng_state(state)
     expect(torch.equal(draw(), first), "a restored state gave other numbers, so a resumed run would differ")
 
 
@@ -218,7 +185,7 @@ def profiler() -> None:
 
 @contextmanager
 def _group_of_one() -> Iterator[None]:
-    import_module(f"{BRIDGE}.distributed.hccl")
+    bridge.module("distributed.hccl")  # Importing it registers the backend.
     dist.init_process_group("hccl", store=dist.HashStore(), rank=0, world_size=1)  # this store opens no port
     try:
         yield
@@ -228,7 +195,7 @@ def _group_of_one() -> Iterator[None]:
 
 def collectives() -> None:
     values = torch.randn(16)
-    calls: dict[str, Callable[[torch.Tensor], Any]] = {
+    calls: dict[str, Callable[[torch.Tensor], object]] = {
         "all_reduce with SUM": partial(dist.all_reduce, op=dist.ReduceOp.SUM),
         "all_reduce with MAX": partial(dist.all_reduce, op=dist.ReduceOp.MAX),
         "broadcast": partial(dist.broadcast, src=0),
@@ -239,13 +206,14 @@ def collectives() -> None:
             agree(name, moved, values)
 
 
-def _fsdp2(model: nn.Module) -> nn.Module:
+def _fsdp2(model: nn.Sequential) -> nn.Module:
     from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed.fsdp import fully_shard
 
     mesh = init_device_mesh("hpu", (1,))
     fully_shard(model[0], mesh=mesh)
-    return fully_shard(model, mesh=mesh)
+    fully_shard(model, mesh=mesh)
+    return model
 
 
 def _fsdp1(model: nn.Module) -> nn.Module:
@@ -254,8 +222,8 @@ def _fsdp1(model: nn.Module) -> nn.Module:
     return FullyShardedDataParallel(model, device_id=torch.device("hpu", 0), use_orig_params=True)
 
 
-def sharded(trial: Callable[..., None], wrap: Callable[[nn.Module], nn.Module]) -> None:
-    _only_in("eager")
+def sharded(trial: Callable[[Prepare], None], wrap: Prepare) -> None:
+    bridge.skip_unless_mode("eager")
     with _group_of_one():
         trial(wrap)
 
@@ -287,8 +255,3 @@ TRIALS: dict[str, Callable[[], None]] = {
     "te_fsdp2": partial(sharded, engine_under_fsdp, _fsdp2),
     "te_fsdp1": partial(sharded, engine_under_fsdp, _fsdp1),
 }
-
-
-def run_trial(name: str) -> None:
-    torch.manual_seed(0)
-    TRIALS[name]()
