@@ -1,1 +1,5 @@
-"""Commands. Importing them does not import torch."""
+"""The commands. Importing them does not import torch.
+
+`gaudi-spawn` (spawn.py, supervisor.py) runs a starter: torchrun, mpirun or deepspeed. The starter runs one monitor per
+rank (monitor.py), and each monitor runs the script (rank.py) and reports back over TCP (connections.py).
+"""

@@ -3,8 +3,10 @@
 import ipaddress
 import re
 import socket
+from collections.abc import Iterable
 from pathlib import Path
 
+LOOPBACK = "127.0.0.1"
 # Narrow on purpose: a name goes on to ssh, pdsh and mpirun, which give "-", ",", ":", "^" and "[" meanings.
 HOST_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,252}")
 _SLOTS = re.compile(r"slots=([1-9][0-9]{0,3})")
@@ -47,6 +49,10 @@ def is_loopback(host: str) -> bool:
         return ipaddress.ip_address(host).is_loopback
     except ValueError:
         return host.lower() == "localhost"
+
+
+def is_local(hosts: Iterable[str]) -> bool:
+    return all(map(is_loopback, hosts))
 
 
 def is_this_machine(host: str) -> bool:

@@ -1,80 +1,86 @@
-"""Builds the command and environment that start the ranks. Nothing here starts a process."""
+"""Puts together what is started: the starter's command, the monitors' arguments and the environment."""
 
-import json
 import os
-import signal
 import socket
+import subprocess
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 
-from . import rank, torchrun_agent
+from . import monitor, starters, store
+from .connections import Monitors
+from .hostfile import HOST_NAME, LOOPBACK, is_loopback
 from .script_flags import switch
-from .tracking import KeptRanks, LocalRanks
 
-LOOPBACK = "127.0.0.1"
+_FORWARDED_PREFIXES = ("PT_", "HCCL_", "HABANA_", "DEEPSPEED_")
+_FORWARDED_NAMES = ("PYTHONPATH", "LD_LIBRARY_PATH", "GC_KERNEL_PATH", "OMP_NUM_THREADS", "GLOO_SOCKET_IFNAME")
 
 
 @dataclass(frozen=True)
 class Launch:
-    """All that the supervisor needs to know about the program that starts the ranks."""
-
     command: list[str]
     env: dict[str, str]
-    ranks: LocalRanks | KeptRanks
-    pass_fds: tuple[int, ...] = ()
-    # Tells the program to stop policing the ranks, but to keep serving them.
-    stand_down_signal: signal.Signals | None = None
-    # Serves the rendezvous, and gets `pass_fds`, if the program does not.
-    store_command: list[str] | None = None
+    store_command: list[str]  # Empty if the starter or rank 0 serves the rendezvous.
+    listener_fds: list[int]  # For whichever of the two commands serves it.
+
+    def start(self, cleanup: ExitStack) -> subprocess.Popen[bytes]:
+        """Return the starter's process. `cleanup` kills what is started here."""
+
+        def run(command: list[str], fds: Sequence[int], stdin: int | None = None) -> subprocess.Popen[bytes]:
+            # Its own session keeps the terminal's Ctrl-C from it: the ranks get each signal once, from the launcher.
+            process = subprocess.Popen(command, env=self.env, stdin=stdin, pass_fds=fds, start_new_session=True)
+            cleanup.enter_context(process)
+            cleanup.callback(process.kill)
+            return process
+
+        if not self.store_command:
+            return run(self.command, self.listener_fds)
+        run(self.store_command, self.listener_fds, stdin=subprocess.PIPE)
+        return run(self.command, [])
 
 
-def rank_command(script_argv: Sequence[str]) -> list[str]:
-    """The command that each rank runs under torchrun."""
-    # torchrun rejects script flags that abbreviate its own, and rewrites "$$" and "$local_rank".
-    # One JSON word without a dollar sign passes through it untouched.
-    packed = json.dumps(list(script_argv)).replace("$", "\\u0024")
-    return [sys.executable, "-u", rank.__file__, packed]
-
-
-def lazy_mode(script_argv: Sequence[str]) -> str:
-    """PT_HPU_LAZY_MODE for the ranks: the user's value, else what the script's flags ask for, else eager."""
-    return os.environ.get("PT_HPU_LAZY_MODE") or ("1" if switch(script_argv, "use_lazy_mode") else "0")
-
-
-def single_node_env(script_argv: Sequence[str], world_size: int, run_dir: Path) -> dict[str, str]:
-    """This process's environment, fitted for ranks that all run on this machine."""
+def plan_launch(
+    starter: str,
+    script_argv: Sequence[str],
+    hosts: Mapping[str, int],
+    rendezvous: socket.socket | int,
+    monitors: Monitors,
+    run_dir: Path,
+) -> Launch:
+    """`rendezvous` is a listening socket for ranks on this machine, or else a port of the first host."""
     env = dict(os.environ)
-    env[rank.RUN_DIR_VARIABLE] = str(run_dir)
-    # Always set: transformers and the bridge read an unset variable in opposite ways.
-    env["PT_HPU_LAZY_MODE"] = lazy_mode(script_argv)
-    env["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
-    if world_size > 1:
-        # If inherited, it would send every rank to the same card.
-        env.pop("HLS_MODULE_ID", None)
-    return env
+    # Always set: transformers and Intel's bridge read an unset variable in opposite ways.
+    env["PT_HPU_LAZY_MODE"] = env.get("PT_HPU_LAZY_MODE") or ("1" if switch(script_argv, "use_lazy_mode") else "0")
+    if sum(hosts.values()) > 1:
+        env.setdefault("OMP_NUM_THREADS", "1")
+    if isinstance(rendezvous, socket.socket):
+        launcher_host, (address, port), listener_fds = LOOPBACK, rendezvous.getsockname(), [rendezvous.fileno()]
+        store_command = [sys.executable, "-P", store.__file__, str(rendezvous.fileno())]
+        # With these, rank 0 joins that store. Otherwise it would open one on every interface.
+        env |= {"TORCHELASTIC_USE_AGENT_STORE": "True", "TORCHELASTIC_RESTART_COUNT": "0"}
+        env["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
+    else:
+        launcher_host, store_command, listener_fds = socket.gethostname(), [], []
+        address, port = env.get("MASTER_ADDR") or next(iter(hosts)), rendezvous
+        if not HOST_NAME.fullmatch(address) or (len(hosts) > 1 and is_loopback(address)):
+            raise ValueError(f"MASTER_ADDR={address!r} is not the first host's name or IPv4 address. Unset it.")
 
-
-def torchrun_launch(script_argv: Sequence[str], world_size: int, listener: socket.socket, run_dir: Path) -> Launch:
-    """Ranks on this machine under torchrun, which meet on the listening socket."""
-    address, port = listener.getsockname()
-    command = [
-        *(sys.executable, "-P", torchrun_agent.__file__, str(listener.fileno()), str(run_dir)),
-        "--nnodes=1",
-        f"--nproc_per_node={world_size}",
-        "--rdzv_backend=static",
-        f"--master_addr={address}",
-        f"--master_port={port}",
-        f"--local_addr={address}",
-        f"--log_dir={run_dir / 'torchrun'}",
-        "--no_python",
-        *rank_command(script_argv),
+    forwarded = {name: env[name] for name in env if name.startswith(_FORWARDED_PREFIXES) or name in _FORWARDED_NAMES}
+    forwarded |= {"MASTER_ADDR": address, "MASTER_PORT": str(port)}
+    monitor_command = [
+        *(sys.executable, monitor.__file__),
+        monitor.pack("starter", starter),
+        monitor.pack("launcher", f"{launcher_host}:{monitors.port}"),
+        monitor.pack("token", monitors.token),
+        monitor.pack("cwd", os.getcwd()),
+        *(monitor.pack("env", f"{name}={value}") for name, value in sorted(forwarded.items())),
+        *(monitor.pack("arg", word) for word in script_argv),
     ]
-    return Launch(
-        command=command,
-        env=single_node_env(script_argv, world_size, run_dir),
-        ranks=LocalRanks(run_dir),
-        pass_fds=(listener.fileno(),),
-        stand_down_signal=torchrun_agent.STAND_DOWN_SIGNAL,
-    )
+    if starter == "torchrun":  # It runs in the store's process, which spares one import of torch.
+        command = [*store_command, *starters.torchrun_arguments(hosts, port, run_dir)]
+        store_command = []
+    else:
+        command = starters.mpirun(hosts) if starter == "mpirun" else starters.deepspeed(hosts, address, port, run_dir)
+    return Launch([*command, *monitor_command], env, store_command, listener_fds)

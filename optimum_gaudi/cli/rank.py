@@ -1,39 +1,46 @@
-"""Runs the script in one rank as `python script` would, and leaves its pid and error for the launcher.
+"""Runs the script in one rank as `python script` would, and leaves its error for the rank's monitor.
 
-Started by path, so it imports nothing from the package. Usage: rank.py '["script", "argument", ...]'
+Usage: rank.py '["script", "argument", ...]'
+It imports nothing from the package, so that the script decides what is imported, and when.
 """
 
-import contextlib
 import json
 import os
 import sys
 import time
 import traceback
+from contextlib import suppress
 from importlib.machinery import SourceFileLoader
 from pathlib import Path
 from types import ModuleType
 
 RUN_DIR_VARIABLE = "GAUDI_SPAWN_RUN_DIR"
+ERROR_FILE = "error.json"
+# Appears once the launcher holds a rank's sys.exit("message"). It prints that once, so the ranks need print nothing.
+QUIET_FILE = "quiet"
+_SECONDS_FOR_QUIET = 5
 
 
-def _publish(path: Path, content: object) -> None:
-    # A full disk must not replace the script's error with ours.
-    with contextlib.suppress(OSError):
-        draft = path.with_suffix(".draft")
-        draft.write_text(json.dumps(content))
-        draft.replace(path)
-
-
-def _exit_code_and_message(error: BaseException) -> tuple[int, str]:
+def _report(error: BaseException, run_dir: Path) -> None:
+    failed_at = time.time()
     if not isinstance(error, SystemExit):
-        return 1, "".join(traceback.format_exception(error)).rstrip()
-    if error.code is None or isinstance(error.code, int):
-        return (error.code or 0) % 256, ""
-    return 1, str(error.code)
+        exit_code, message = 1, "".join(traceback.format_exception(error)).rstrip()
+    elif error.code is None or isinstance(error.code, int):
+        exit_code, message = (error.code or 0) % 256, ""
+    else:
+        exit_code, message = 1, str(error.code)
+    quiet = isinstance(error, SystemExit) and bool(message)
+    with suppress(OSError):  # A full disk must not replace the script's error with ours.
+        draft = run_dir / "draft"
+        draft.write_text(json.dumps({"time": failed_at, "exit_code": exit_code, "message": message, "quiet": quiet}))
+        draft.replace(run_dir / ERROR_FILE)
+        # Leaving breaks the other ranks' collectives. They must be quiet by then, or each prints a traceback.
+        while quiet and not (run_dir / QUIET_FILE).exists() and time.time() < failed_at + _SECONDS_FOR_QUIET:
+            time.sleep(0.02)
 
 
 def main(script_argv: list[str]) -> None:
-    run_dir, rank, pid = Path(os.environ[RUN_DIR_VARIABLE]), os.environ["RANK"], os.getpid()
+    run_dir, pid = Path(os.environ[RUN_DIR_VARIABLE]), os.getpid()
     script = os.path.abspath(script_argv[0])
     sys.argv = script_argv
     if not sys.flags.safe_path:
@@ -43,21 +50,20 @@ def main(script_argv: list[str]) -> None:
     module.__file__ = script
     module.__loader__ = SourceFileLoader("__main__", script)
 
-    _publish(run_dir / f"{rank}.pid", pid)
     try:
         exec(compile(Path(script).read_bytes(), script, "exec"), vars(module))
     except KeyboardInterrupt:
         raise
     except BaseException as error:
-        failed_at = time.time()
         script_frames = error.__traceback__.tb_next if error.__traceback__ else None
-        exit_code, message = _exit_code_and_message(error.with_traceback(script_frames))
-        if exit_code and os.getpid() == pid:  # A forked child's error is not the rank's.
-            _publish(run_dir / f"{rank}.error", {"time": failed_at, "exit_code": exit_code, "message": message})
+        if is_rank := os.getpid() == pid:  # A forked child's error is not the rank's.
+            _report(error.with_traceback(script_frames), run_dir)
+        if is_rank and (run_dir / QUIET_FILE).exists():
+            sys.exit(1)
         if isinstance(error, SystemExit):
             raise
         sys.excepthook(type(error), error, script_frames)
-        sys.exit(exit_code)
+        sys.exit(1)
 
 
 if __name__ == "__main__":

@@ -9,16 +9,15 @@ import socket
 import tempfile
 from collections.abc import Sequence
 from contextlib import ExitStack
-from difflib import get_close_matches
 from pathlib import Path
 
+from ..messages import did_you_mean
 from .cards import require_cards
-from .hostfile import read_hostfile
-from .launch import LOOPBACK, Launch, torchrun_launch
+from .connections import Monitors
+from .hostfile import LOOPBACK, is_local, read_hostfile
+from .launch import Launch, plan_launch
 from .script_flags import quoted_twice, runs_on_cpu
-from .starters import is_local, kept_launch
-from .supervise import say, supervise
-from .tracking import KeptRanks
+from .supervisor import say, supervise
 
 _PORT_ON_OTHER_HOSTS = 29500
 
@@ -28,8 +27,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = _parser()
     args, unknown = parser.parse_known_args(argv)
     if unknown:
-        close = get_close_matches(unknown[0].partition("=")[0], [f"--{name}" for name in vars(args)], n=1, cutoff=0.75)
-        cure = f"Did you mean {close[0]}?" if close else "The script's own options go after its path."
+        guess = did_you_mean(unknown[0].partition("=")[0], [f"--{name}" for name in vars(args)])
+        cure = f"{guess} The script's own options go after its path.".lstrip()
         parser.error(f"{unknown[0]} is not an option of the launcher. {cure}")
     script_argv = args.script_argv[1:] if args.script_argv[:1] == ["--"] else args.script_argv
     if args.world_size is not None and args.world_size < 1:
@@ -54,13 +53,21 @@ def main(argv: Sequence[str] | None = None) -> int:
             hosts = _hosts(args)
             if not runs_on_cpu(script_argv):
                 require_cards(hosts)
-            launch = _plan(args, script_argv, hosts, held)
+            local = is_local(hosts)
+            # Held from here on, so that no other job can take the port while torch is imported.
+            listener = held.enter_context(_listen(args.master_port or 0)) if local else None
+            rendezvous = listener or args.master_port or _PORT_ON_OTHER_HOSTS
+            monitor_address = LOOPBACK if local or args.dry_run else ""
+            monitors = Monitors(held.enter_context(socket.create_server((monitor_address, 0))))
+            run_dir = Path(held.enter_context(tempfile.TemporaryDirectory(prefix="gaudi-spawn-")))
+            starter = "mpirun" if args.use_mpi else "deepspeed" if args.use_deepspeed else "torchrun"
+            launch = plan_launch(starter, script_argv, hosts, rendezvous, monitors, run_dir)
         except ValueError as error:
             parser.error(str(error))
         if args.dry_run:
             print(_describe(launch, hosts))
             return 0
-        return supervise(launch, args.shutdown_timeout)
+        return supervise(launch, monitors, args.shutdown_timeout)
 
 
 def _hosts(args: argparse.Namespace) -> dict[str, int]:
@@ -74,18 +81,6 @@ def _hosts(args: argparse.Namespace) -> dict[str, int]:
     if args.use_deepspeed and not (args.dry_run or is_local(hosts) or shutil.which("pdsh")):
         raise ValueError("deepspeed reaches other hosts with pdsh, which is not on PATH. Install it, or use --use_mpi.")
     return hosts
-
-
-def _plan(args: argparse.Namespace, script_argv: list[str], hosts: dict[str, int], held: ExitStack) -> Launch:
-    run_dir = Path(held.enter_context(tempfile.TemporaryDirectory(prefix="gaudi-spawn-")))
-    local = is_local(hosts)
-    # Held from here on, so that no other job can take the port while torch is imported.
-    listener = held.enter_context(_listen(args.master_port or 0)) if local else None
-    if listener and not (args.use_mpi or args.use_deepspeed):
-        return torchrun_launch(script_argv, sum(hosts.values()), listener, run_dir)
-    ranks = KeptRanks(held.enter_context(socket.create_server((LOOPBACK if local or args.dry_run else "", 0))))
-    rendezvous = listener or args.master_port or _PORT_ON_OTHER_HOSTS
-    return kept_launch("mpirun" if args.use_mpi else "deepspeed", script_argv, hosts, rendezvous, ranks, run_dir)
 
 
 def _listen(port: int) -> socket.socket:

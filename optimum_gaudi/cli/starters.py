@@ -1,81 +1,39 @@
-"""The mpirun and deepspeed commands. Each starts one keeper per rank."""
+"""The torchrun, mpirun and deepspeed command lines. Each is followed by the command that it runs once per rank."""
 
 import math
 import os
 import re
 import shlex
 import shutil
-import socket
 import subprocess
 import sys
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from importlib.util import find_spec
 from pathlib import Path
 
-from . import keeper, torchrun_agent
-from .hostfile import HOST_NAME, is_loopback
-from .launch import LOOPBACK, Launch, lazy_mode, single_node_env
-from .tracking import KeptRanks
+from . import monitor
+from .hostfile import LOOPBACK, is_local
 
-_FORWARDED_PREFIXES = ("PT_", "HCCL_", "HABANA_", "DEEPSPEED_")
-_FORWARDED_NAMES = ("PYTHONPATH", "LD_LIBRARY_PATH", "GC_KERNEL_PATH", "OMP_NUM_THREADS", "GLOO_SOCKET_IFNAME")
 _CPUS = Path("/sys/devices/system/cpu")
 
 
-def is_local(hosts: Mapping[str, int]) -> bool:
-    return all(map(is_loopback, hosts))
-
-
-def kept_launch(
-    starter: str,
-    script_argv: Sequence[str],
-    hosts: Mapping[str, int],
-    rendezvous: socket.socket | int,
-    ranks: KeptRanks,
-    run_dir: Path,
-) -> Launch:
-    """`rendezvous` is a listening socket for ranks on this machine, or else a port of the first host."""
-    world_size, store_command = sum(hosts.values()), None
-    pass_fds: tuple[int, ...] = ()
-    if isinstance(rendezvous, socket.socket):
-        env, launcher = single_node_env(script_argv, world_size, run_dir), LOOPBACK
-        address, port = rendezvous.getsockname()
-        # Rank 0 would listen on every interface, so the store is served for it, as under torchrun.
-        env |= {"TORCHELASTIC_USE_AGENT_STORE": "True", "TORCHELASTIC_RESTART_COUNT": "0"}
-        store_command = [sys.executable, "-P", torchrun_agent.__file__, str(rendezvous.fileno()), str(run_dir)]
-        pass_fds = (rendezvous.fileno(),)
-    else:
-        env, launcher = dict(os.environ) | {"PT_HPU_LAZY_MODE": lazy_mode(script_argv)}, socket.gethostname()
-        address, port = os.environ.get("MASTER_ADDR") or next(iter(hosts)), rendezvous
-        if not HOST_NAME.fullmatch(address) or (len(hosts) > 1 and is_loopback(address)):
-            raise ValueError(f"MASTER_ADDR={address!r} is not the first host's name or IPv4 address. Unset it.")
-    if world_size > 1:
-        env.setdefault("OMP_NUM_THREADS", "1")
-
-    forwarded = {name: env[name] for name in env if name.startswith(_FORWARDED_PREFIXES) or name in _FORWARDED_NAMES}
-    forwarded |= {"MASTER_ADDR": address, "MASTER_PORT": str(port)}
-    keeper_command = [
-        *(sys.executable, keeper.__file__),
-        keeper.pack("starter", starter),
-        keeper.pack("launcher", f"{launcher}:{ranks.port}"),
-        keeper.pack("token", ranks.token),
-        keeper.pack("cwd", os.getcwd()),
-        *(keeper.pack("env", f"{name}={value}") for name, value in sorted(forwarded.items())),
-        *(keeper.pack("arg", word) for word in script_argv),
+def torchrun_arguments(hosts: Mapping[str, int], port: int, run_dir: Path) -> list[str]:
+    return [
+        *("--nnodes=1", f"--nproc_per_node={sum(hosts.values())}", "--rdzv_backend=static"),
+        *(f"--master_addr={LOOPBACK}", f"--master_port={port}", f"--local_addr={LOOPBACK}"),
+        *(f"--log_dir={run_dir / 'torchrun'}", "--no_python"),
     ]
-    command = _mpirun(hosts) if starter == "mpirun" else _deepspeed(hosts, address, port, run_dir)
-    return Launch([*command, *keeper_command], env, ranks, pass_fds, store_command=store_command)
 
 
-def _mpirun(hosts: Mapping[str, int]) -> list[str]:
+def mpirun(hosts: Mapping[str, int]) -> list[str]:
     version, world_size = _open_mpi_version(), sum(hosts.values())
     names = {"localhost": world_size} if is_local(hosts) else hosts
     command = ["mpirun", "-n", str(world_size), "--host", ",".join(f"{host}:{slots}" for host, slots in names.items())]
     if os.geteuid() == 0:
         command.append("--allow-run-as-root")
     if not is_local(hosts):
-        # Every ssh connection then comes from this machine, which is how keepers find it.
+        # Every ssh connection then comes from this machine, which is how monitors find it.
         command += (
             ["--mca", "plm_rsh_no_tree_spawn", "1"] if version < 5 else ["--prtemca", "plm_ssh_no_tree_spawn", "1"]
         )
@@ -114,14 +72,14 @@ def _cores_per_rank(ranks: int) -> int:
     return min(map(len, packages.values())) // math.ceil(ranks / len(packages))
 
 
-def _deepspeed(hosts: Mapping[str, int], address: str, port: int, run_dir: Path) -> list[str]:
+def deepspeed(hosts: Mapping[str, int], address: str, port: int, run_dir: Path) -> list[str]:
     if find_spec("deepspeed") is None:
         raise ValueError("--use_deepspeed needs DeepSpeed. Install it (on Gaudi, Intel's fork), or leave the flag out.")
     if is_local(hosts):
         # Without a hostfile it would read /job/hostfile.
         where = [f"--hostfile={os.devnull}", "--num_nodes=1", f"--num_gpus={sum(hosts.values())}"]
     else:
-        for path in (sys.executable, keeper.__file__, os.getcwd()):
+        for path in (sys.executable, monitor.__file__, os.getcwd()):
             if shlex.quote(path) != path or "%" in path:
                 raise ValueError(f"deepspeed would hand {path!r} to a shell unquoted. Use a plain path, or --use_mpi.")
         # Its own parser knows neither a BOM nor every comment.

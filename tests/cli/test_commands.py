@@ -10,9 +10,9 @@ from pathlib import Path
 
 import pytest
 
-from optimum_gaudi.cli import starters
+from optimum_gaudi.cli import monitor, starters
 from optimum_gaudi.cli.hostfile import read_hostfile
-from optimum_gaudi.cli.keeper import pack, unpack
+from optimum_gaudi.cli.monitor import pack, unpack
 from optimum_gaudi.cli.spawn import main
 
 from .starters import needs_deepspeed
@@ -100,7 +100,7 @@ def test_variables_and_arguments_survive_the_shell_on_other_hosts(starter, open_
         monkeypatch.setenv(name, value)
     command = shlex.split(dry_run(starter, "--hostfile", hostfile(), arguments=AWKWARD))
     # pdsh joins the words unquoted.
-    words = " ".join(command[command.index(starters.keeper.__file__) + 1 :])
+    words = " ".join(command[command.index(monitor.__file__) + 1 :])
     assert "%" not in words
     order = unpack(subprocess.check_output(["/bin/sh", "-c", f"printf '%s\\n' {words}"], text=True).splitlines())
     forwarded = dict(setting.split("=", 1) for setting in order["env"])
@@ -119,6 +119,7 @@ def test_any_text_is_packed_into_one_plain_word():
         assert unpack([word]) == {"arg": [text]}
 
 
+@pytest.mark.slow
 @needs_deepspeed
 def test_deepspeed_understands_its_command(hostfile, dry_run):
     from deepspeed.launcher.runner import parse_args
@@ -126,7 +127,7 @@ def test_deepspeed_understands_its_command(hostfile, dry_run):
     command = shlex.split(dry_run("--use_deepspeed", "--hostfile", hostfile(), "--master_port", "1234"))
     args = parse_args(command[command.index("deepspeed.launcher.runner") + 1 :])
     assert (args.master_addr, args.master_port, args.no_local_rank) == ("a.invalid", 1234, True)
-    assert [args.user_script, args.user_args[0]] == [sys.executable, starters.keeper.__file__]
+    assert [args.user_script, args.user_args[0]] == [sys.executable, monitor.__file__]
 
 
 def test_hostfile_overrides_world_size_and_says_so(open_mpi, hostfile, capsys):
@@ -194,6 +195,21 @@ def test_simulated_cards_are_counted():
     assert "4 ranks, but this machine has 3 card(s)" in launcher.stderr
 
 
+@pytest.mark.parametrize(
+    ("exported", "flags", "expected"),
+    [
+        (None, [], "0"),
+        (None, ["--use_lazy_mode", "--bf16"], "1"),
+        (None, ["--use_lazy_mode", "False"], "0"),
+        (None, ["--use_lazy_mode=True"], "1"),
+        ("1", ["--use_lazy_mode", "False"], "1"),
+    ],
+)
+def test_the_mode_is_exported(dry_run, monkeypatch, exported, flags, expected):
+    monkeypatch.setenv("PT_HPU_LAZY_MODE", exported or "")
+    assert f" env:PT_HPU_LAZY_MODE={expected} " in dry_run(arguments=flags)
+
+
 def test_values_quoted_twice_get_one_warning(capsys):
     main(["--dry_run", __file__, "--config", '"3.0.0"', '--prefix="summarize: "', '{"a": "b"}', '"a" or "b"'])
     (warning,) = capsys.readouterr().err.splitlines()
@@ -201,7 +217,7 @@ def test_values_quoted_twice_get_one_warning(capsys):
 
 
 @pytest.mark.parametrize(
-    ("option", "cure"), [("--world-size", "Did you mean --world_size?"), ("--output_dir", "go after its path")]
+    ("option", "cure"), [("--world-size", "Did you mean '--world_size'?"), ("--output_dir", "go after its path")]
 )
 def test_an_unknown_option_gets_a_cure(refusal, option, cure):
     assert cure in refusal(option, "2")

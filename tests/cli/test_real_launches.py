@@ -14,8 +14,7 @@ from ..support.ranks import free_port
 from ..support.runs import GLOBAL_BATCH, assert_same_run, oracle
 from .starters import needs_deepspeed, needs_mpi
 
-pytestmark = pytest.mark.host
-slow = pytest.mark.slow
+pytestmark = [pytest.mark.host, pytest.mark.slow]
 CHECKOUT = Path(__file__).parents[2]
 SCRIPT = Path(__file__).with_name("train_script.py")
 DEADLINE = 240
@@ -64,9 +63,9 @@ def check(job, tmp_path):
 @pytest.mark.parametrize(
     ("flags", "sharding"),
     [
-        pytest.param([], FSDP, id="torchrun", marks=slow),
+        pytest.param([], FSDP, id="torchrun"),
         pytest.param(["--use_mpi"], FSDP, id="mpirun", marks=needs_mpi),
-        pytest.param(["--use_mpi"], ZERO3, id="mpirun-zero3", marks=[needs_mpi, needs_deepspeed, slow]),
+        pytest.param(["--use_mpi"], ZERO3, id="mpirun-zero3", marks=[needs_mpi, needs_deepspeed]),
         pytest.param(["--use_deepspeed"], ZERO3, id="deepspeed", marks=needs_deepspeed),
     ],
 )
@@ -74,7 +73,6 @@ def test_gaudi_spawn(check, flags, sharding):
     check(sharding, ([*SPAWN, *flags], {}))
 
 
-@slow
 @needs_mpi
 def test_plain_mpirun(check):
     as_root = ["--allow-run-as-root"] if os.geteuid() == 0 else []
@@ -82,13 +80,11 @@ def test_plain_mpirun(check):
     check(FSDP, (command, {"MASTER_PORT": str(free_port())}))
 
 
-@slow
 def test_plain_torchrun(check):
     rendezvous = ["--master_addr=127.0.0.1", "--local_addr=127.0.0.1", f"--master_port={free_port()}"]
     check(FSDP, ([sys.executable, "-m", "torch.distributed.run", "--nproc_per_node=2", *rendezvous], {}))
 
 
-@slow
 def test_accelerate_launch(check, tmp_path):
     # --multi_gpu is accelerate's only way to start several local ranks, whatever the device.
     command = [sys.executable, "-m", "accelerate.commands.launch", "--multi_gpu", "--num_processes=2"]

@@ -1,3 +1,5 @@
+"""How real runs start and end, on two ranks whose scripts train nothing."""
+
 import json
 import os
 import signal
@@ -6,15 +8,15 @@ import subprocess
 import sys
 import textwrap
 import time
+from contextlib import suppress
 from pathlib import Path
 
 import psutil
 import pytest
 
-from optimum_gaudi.cli.launch import single_node_env
 from optimum_gaudi.cli.spawn import main
 
-from .starters import needs_deepspeed, needs_mpi
+from .starters import FLAGS, INSTALLED, under
 
 pytestmark = pytest.mark.host
 CHECKOUT = Path(__file__).parents[2]
@@ -37,16 +39,15 @@ class Job:
     """A script on two ranks, run through the launcher as a user would."""
 
     def __init__(self, folder, starter):
-        self.starter = starter
+        self.flags = FLAGS[starter]
         self.folder = folder
         self.process = None
 
     def start(self, body, options=(), arguments=()):
         (self.folder / "my script.py").write_text(PRELUDE + textwrap.dedent(body))
         self.process = subprocess.Popen(
-            [sys.executable, LAUNCHER, "--world_size", "2", *self.starter, *options, "my script.py", *arguments],
+            [sys.executable, LAUNCHER, "--world_size", "2", *self.flags, *options, "my script.py", *arguments],
             cwd=self.folder,
-            env={**os.environ, "OMP_NUM_THREADS": "1"},
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
             text=True,
@@ -63,28 +64,38 @@ class Job:
         output, _ = self.process.communicate(timeout=DEADLINE)
         return self.process.returncode, output
 
+    def family(self):
+        return psutil.Process(self.process.pid).children(recursive=True)
+
     def survivors(self):
         pids = [pid for rank in (0, 1) for pid in json.loads((self.folder / f"ready{rank}").read_text())]
         return [pid for pid in pids if psutil.pid_exists(pid) and psutil.Process(pid).status() != psutil.STATUS_ZOMBIE]
 
 
-@pytest.fixture(
-    params=[
-        pytest.param([], id="torchrun"),
-        pytest.param(["--use_mpi"], id="mpirun", marks=needs_mpi),
-        pytest.param(["--use_deepspeed"], id="deepspeed", marks=[needs_deepspeed, pytest.mark.slow]),
-    ]
-)
-def job(tmp_path, request):
-    job = Job(tmp_path, request.param)
-    yield job
-    if job.process and job.process.poll() is None:
-        for child in psutil.Process(job.process.pid).children(recursive=True):
-            child.kill()
-        job.process.kill()
-        job.process.wait()
+@pytest.fixture
+def new_job(tmp_path):
+    jobs = []
+
+    def make(starter):
+        (folder := tmp_path / starter).mkdir()
+        jobs.append(Job(folder, starter))
+        return jobs[-1]
+
+    yield make
+    for job in jobs:
+        if job.process and job.process.poll() is None:
+            for process in [*job.family(), job.process]:
+                with suppress(psutil.NoSuchProcess):
+                    process.kill()
+            job.process.wait()
 
 
+@pytest.fixture
+def job(new_job, starter):
+    return new_job(starter)
+
+
+@under(quick=["mpirun", "deepspeed"], slow=["torchrun"])
 def test_script_runs_as_under_python_with_its_arguments_unchanged(job):
     arguments = [
         "--",
@@ -123,6 +134,7 @@ def test_script_runs_as_under_python_with_its_arguments_unchanged(job):
         assert json.loads((job.folder / f"seen{rank}").read_text()) == [["my script.py", *arguments], rank, port, 4]
 
 
+@under(quick=["torchrun"], slow=["mpirun", "deepspeed"])
 def test_ranks_meet_on_loopback_and_the_first_error_outranks_the_broken_collective(job):
     job.start("""
         import torch.distributed as dist
@@ -135,7 +147,7 @@ def test_ranks_meet_on_loopback_and_the_first_error_outranks_the_broken_collecti
         dist.barrier()
     """)
     job.wait_for("ready0", "ready1")
-    family = psutil.Process(job.process.pid).children(recursive=True)
+    family = [psutil.Process(job.process.pid), *job.family()]
     family = [process for process in family if process.name() != "mpirun"]  # It has no setting for where it listens.
     addresses = {each.laddr.ip for process in family for each in process.net_connections("inet")}
     (job.folder / "go").touch()
@@ -146,12 +158,55 @@ def test_ranks_meet_on_loopback_and_the_first_error_outranks_the_broken_collecti
     assert "gaudi-spawn: rank 1 failed" in output
 
 
+@under(quick=["mpirun"], slow=["torchrun", "deepspeed"])
+def test_a_message_that_every_rank_exits_with_is_shown_once(job):
+    job.start('sys.exit("data.csv, line 3: no label")')
+    code, output = job.finish()
+    assert code == 1
+    assert output.endswith(" failed:\ndata.csv, line 3: no label\n")
+    assert output.count("no label") == 1 and "Traceback" not in output
+
+
+@under(quick=["mpirun"], slow=["torchrun"])
+@pytest.mark.parametrize("collective", ["pipe", pytest.param("gloo", marks=pytest.mark.slow)])
+def test_a_rank_that_waits_for_one_that_exits_with_a_message_adds_no_traceback(job, collective):
+    # As when rank 0 reads the data first. A pipe breaks as a collective does, and needs no torch.
+    connect, wait = {
+        "gloo": ('import torch.distributed as dist; dist.init_process_group("gloo")', "dist.barrier()"),
+        "pipe": ('pipe = os.open("pipe", os.O_RDONLY if rank else os.O_WRONLY)', "os.read(pipe, 1)[0]"),
+    }[collective]
+    os.mkfifo(job.folder / "pipe")
+    job.start(f"""
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)  # so that rank 1 lives to see its wait fail
+        {connect}
+        if rank == 0:
+            raise SystemExit("data.csv, line 3: no label")
+        {wait}
+    """)
+    assert job.finish() == (1, "gaudi-spawn: rank 0 failed:\ndata.csv, line 3: no label\n")
+
+
+@under(quick=["mpirun"])
+def test_no_message_is_lost_when_ranks_exit_with_different_ones(job):
+    job.start("""
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)
+        import atexit
+        atexit.register(ready)
+        if rank == 0:
+            wait_for("ready1")
+        sys.exit(f"fault {rank}")
+    """)
+    assert job.finish() == (1, "gaudi-spawn: rank 0 failed:\nfault 0\ngaudi-spawn: rank 1 failed:\nfault 1\n")
+
+
+@under(quick=["mpirun"], slow=["torchrun", "deepspeed"])
 @pytest.mark.parametrize(
     ("ending", "exit_code", "last_line"),
     [
         ("sys.exit(7)", 7, "rank 1 exited with code 7"),
         ("os.kill(os.getpid(), signal.SIGKILL)", 137, "rank 1 was ended by signal 9"),
     ],
+    ids=["exit", "kill"],
 )
 def test_failure_is_named_and_leaves_no_process(job, ending, exit_code, last_line):
     job.start(f"""
@@ -168,8 +223,20 @@ def test_failure_is_named_and_leaves_no_process(job, ending, exit_code, last_lin
     assert job.survivors() == []
 
 
-@pytest.mark.parametrize("save_seconds", [1, pytest.param(35, marks=pytest.mark.slow)])
-def test_after_sigterm_a_rank_saves_undisturbed_though_its_peer_died(job, save_seconds):
+@under(quick=["mpirun"], slow=["torchrun"])
+def test_a_killed_monitor_takes_its_rank_along_and_ends_the_run(job):
+    job.start("ready(); time.sleep(200)")
+    job.wait_for("ready0", "ready1")
+    (rank,) = json.loads((job.folder / "ready1").read_text())
+    psutil.Process(rank).parent().kill()
+    code, output = job.finish()
+    assert code == 1
+    assert "gaudi-spawn: rank 1 failed:\nContact with it was lost" in output
+    assert job.survivors() == []
+
+
+def start_saver(job, save_seconds):
+    """After SIGTERM, rank 1 dies at once and rank 0 takes its time."""
     job.start(f"""
         received = []
         if rank == 0:
@@ -182,28 +249,65 @@ def test_after_sigterm_a_rank_saves_undisturbed_though_its_peer_died(job, save_s
         print("signals:", len(received), "worker alive:", worker.poll() is None)
     """)
     job.wait_for("ready0", "ready1")
-    job.process.terminate()
+
+
+def assert_saved(job):
     code, output = job.finish()
     assert code == 143
     assert "signals: 1 worker alive: True" in output
     assert job.survivors() == []
 
 
+@under(quick=["torchrun", "mpirun"])
+def test_after_sigterm_a_rank_saves_undisturbed_though_its_peer_died(job):
+    start_saver(job, save_seconds=1)
+    job.process.terminate()
+    assert_saved(job)
+
+
+# The next two tests each wait for over 30 s, so the starters run side by side.
 @pytest.mark.slow
-def test_rank_that_raises_and_then_hangs_still_ends_the_run(job):
-    job.start("""
-        import threading
-        threading.Thread(target=time.sleep, args=[200]).start()
-        ready()
-        if rank == 1:
-            raise ValueError("the real error")
-    """)
-    code, output = job.finish()
-    assert code == 1
-    assert output.endswith("ValueError: the real error\n")
-    assert job.survivors() == []
+def test_a_save_may_outlast_the_starters_own_limits(new_job):
+    jobs = {starter: new_job(starter) for starter in INSTALLED}
+    for starter, job in jobs.items():
+        start_saver(job, save_seconds=35)
+        if starter == "torchrun":  # It alone can be kept from acting on a signal of its own.
+            psutil.Process(job.process.pid).children()[0].terminate()
+        job.process.terminate()
+    for job in jobs.values():
+        assert_saved(job)
 
 
+@pytest.mark.slow
+def test_rank_that_raises_and_then_hangs_still_ends_the_run(new_job):
+    jobs = [new_job(starter) for starter in INSTALLED]
+    for job in jobs:
+        job.start("""
+            import threading
+            threading.Thread(target=time.sleep, args=[200]).start()
+            ready()
+            if rank == 1:
+                raise ValueError("the real error")
+        """)
+    for job in jobs:
+        code, output = job.finish()
+        assert code == 1
+        assert output.endswith("ValueError: the real error\n")
+        assert job.survivors() == []
+
+
+@under(quick=["torchrun"])
+def test_a_signal_before_the_ranks_have_started_ends_the_run(job):
+    job.start("ready(); time.sleep(200)")
+    while not (family := job.family()):
+        assert job.process.poll() is None
+        time.sleep(0.01)
+    job.process.terminate()
+    assert job.finish()[0] == 143
+    assert not any(process.is_running() for process in family)
+
+
+@under(quick=["mpirun"], slow=["torchrun", "deepspeed"])
 def test_ranks_do_not_outlive_a_killed_launcher(job):
     job.start("ready(); time.sleep(200)")
     job.wait_for("ready0", "ready1")
@@ -212,6 +316,7 @@ def test_ranks_do_not_outlive_a_killed_launcher(job):
     assert job.survivors() == []
 
 
+@under(quick=["mpirun"], slow=["torchrun", "deepspeed"])
 @pytest.mark.parametrize("ended_by", ["second Ctrl-C", "timeout"])
 def test_ctrl_c_reaches_every_rank_and_stubborn_ones_are_killed(job, ended_by):
     body = """
@@ -258,10 +363,13 @@ def test_busy_port(capsys):
     assert "is already in use" in capsys.readouterr().err
 
 
-def test_one_card_is_not_handed_to_several_ranks(monkeypatch, tmp_path):
+@under(quick=["mpirun"], slow=["torchrun"])
+@pytest.mark.parametrize(("ranks", "card"), [("1", "3"), ("2", "None")])
+def test_one_card_is_not_handed_to_several_ranks(job, monkeypatch, ranks, card):
     monkeypatch.setenv("HLS_MODULE_ID", "3")
-    assert single_node_env(["train.py"], 1, tmp_path)["HLS_MODULE_ID"] == "3"
-    assert "HLS_MODULE_ID" not in single_node_env(["train.py"], 2, tmp_path)
+    job.start('Path(f"card{rank}").write_text(str(os.getenv("HLS_MODULE_ID")))', ["--world_size", ranks])
+    assert job.finish()[0] == 0
+    assert (job.folder / "card0").read_text() == card
 
 
 def test_help_works_from_a_checkout_with_neither_the_package_nor_torch_installed(tmp_path):
@@ -269,18 +377,3 @@ def test_help_works_from_a_checkout_with_neither_the_package_nor_torch_installed
     command = [sys.executable, "-S", LAUNCHER, "--help"]
     output = subprocess.check_output(command, env={"PYTHONPATH": str(tmp_path)}, text=True, timeout=DEADLINE)
     assert "--world_size" in output
-
-
-@pytest.mark.parametrize(
-    ("exported", "flags", "expected"),
-    [
-        (None, [], "0"),
-        (None, ["--use_lazy_mode", "--bf16"], "1"),
-        (None, ["--use_lazy_mode", "False"], "0"),
-        (None, ["--use_lazy_mode=True"], "1"),
-        ("1", ["--use_lazy_mode", "False"], "1"),
-    ],
-)
-def test_the_mode_is_exported(monkeypatch, tmp_path, exported, flags, expected):
-    monkeypatch.setenv("PT_HPU_LAZY_MODE", exported or "")
-    assert single_node_env(["train.py", *flags], 1, tmp_path)["PT_HPU_LAZY_MODE"] == expected

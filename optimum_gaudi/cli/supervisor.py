@@ -1,0 +1,96 @@
+"""Runs a launch to its end: passes signals on, leaves no process behind and reports the first failure."""
+
+import signal
+import subprocess
+import sys
+import threading
+import time
+from contextlib import ExitStack, suppress
+
+from .connections import Failure, Monitors
+from .launch import Launch
+from .monitor import STOP_SIGNALS, become_subreaper, end_descendants
+
+_POLL_SECONDS = 0.05
+_SECONDS_AFTER_FAILURE = 30
+_SECONDS_FOR_LAST_OUTPUT = 10
+_SECONDS_FOR_LAST_REPORTS = 3
+
+
+def supervise(launch: Launch, monitors: Monitors, shutdown_timeout: float) -> int:
+    """Return the exit code for the run. Takes charge of every child of this process."""
+    received: list[signal.Signals] = []
+    become_subreaper()
+    threading.Thread(target=monitors.serve, daemon=True).start()
+    with ExitStack() as cleanup:
+        for number in STOP_SIGNALS:
+            if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # Respect nohup.
+                previous = signal.signal(number, lambda got, _: received.append(signal.Signals(got)))
+                cleanup.callback(signal.signal, number, previous)
+        cleanup.callback(end_descendants)
+        starter = launch.start(cleanup)
+        cleanup.callback(_kill_ranks, starter, monitors)
+        _watch(starter, monitors, received)
+        if stop_signal := next(iter(received), None):
+            _stop_ranks(monitors, received, shutdown_timeout)
+
+    failure = _first_failure(monitors.failures)
+    if failure:
+        # Ranks leave it to the launcher to print a sys.exit("message"). Most often they all have the same one.
+        others = {each.message: each for each in monitors.failures if each.quiet and each.message != failure.message}
+        for other in others.values():
+            say(other.describe())
+        if failure.message or not stop_signal:
+            say(failure.describe())
+    if stop_signal:
+        return 128 + stop_signal
+    if failure:
+        return failure.exit_code if failure.exit_code > 0 else 128 - failure.exit_code
+    if starter.returncode:
+        say(f"the process that starts the ranks ended with code {starter.returncode}; any message from it is above.")
+        return 1
+    return 0
+
+
+def _watch(starter: subprocess.Popen[bytes], monitors: Monitors, received: list[signal.Signals]) -> None:
+    """Return when the starter ends, a signal comes, or the ranks have had their time after a failure."""
+    while starter.poll() is None and not received:
+        if any(failure.ended for failure in monitors.failures):
+            monitors.send_once(signal.SIGTERM)
+        if any(time.time() > failure.time + _SECONDS_AFTER_FAILURE for failure in monitors.failures):
+            return
+        time.sleep(_POLL_SECONDS)
+
+
+def _stop_ranks(monitors: Monitors, received: list[signal.Signals], timeout: float) -> None:
+    say(f"got {received[0].name}; the ranks have {timeout:g} s to finish. Press Ctrl-C to end them now.")
+    deadline = time.monotonic() + timeout
+    while running := len(monitors.running):
+        monitors.send_once(received[0])
+        if time.monotonic() > deadline or signal.SIGINT in received[1:]:
+            say(f"killing {running} rank(s) that did not finish. --shutdown_timeout sets how long they may take.")
+            return
+        time.sleep(_POLL_SECONDS)
+
+
+def _kill_ranks(starter: subprocess.Popen[bytes], monitors: Monitors) -> None:
+    monitors.send_once(signal.SIGKILL)
+    if monitors.any_connected:  # The ranks' last output comes through the starter, which ends by itself after them.
+        with suppress(subprocess.TimeoutExpired):
+            starter.wait(_SECONDS_FOR_LAST_OUTPUT)
+    deadline = time.monotonic() + _SECONDS_FOR_LAST_REPORTS
+    while monitors.running and time.monotonic() < deadline:
+        time.sleep(_POLL_SECONDS)
+
+
+def _first_failure(failures: list[Failure]) -> Failure | None:
+    """The failure that ended the run, as opposed to those that it caused on other ranks."""
+    # A rank's first report has its message; the second only tells that it has ended.
+    first_reports = {failure.rank: failure for failure in reversed(failures)}
+    # SIGTERM is how the survivors are stopped, so it is the cause only when there is no other.
+    return min(first_reports.values(), key=lambda each: (each.exit_code == -signal.SIGTERM, each.time), default=None)
+
+
+def say(message: str) -> None:
+    with suppress(OSError):  # After a hang-up there is no terminal, but the ranks still need stopping.
+        print(f"gaudi-spawn: {message}", file=sys.stderr, flush=True)
