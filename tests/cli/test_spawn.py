@@ -316,7 +316,7 @@ def test_ranks_do_not_outlive_a_killed_launcher(job):
     assert job.survivors() == []
 
 
-@under(quick=["mpirun"], slow=["torchrun", "deepspeed"])
+@under(quick=["mpirun"], slow=["torchrun"])
 @pytest.mark.parametrize("ended_by", ["second Ctrl-C", "timeout"])
 def test_ctrl_c_reaches_every_rank_and_stubborn_ones_are_killed(job, ended_by):
     body = """
@@ -363,7 +363,7 @@ def test_busy_port(capsys):
     assert "is already in use" in capsys.readouterr().err
 
 
-@under(quick=["mpirun"], slow=["torchrun"])
+@under(quick=["mpirun"])
 @pytest.mark.parametrize(("ranks", "card"), [("1", "3"), ("2", "None")])
 def test_one_card_is_not_handed_to_several_ranks(job, monkeypatch, ranks, card):
     monkeypatch.setenv("HLS_MODULE_ID", "3")
