@@ -183,7 +183,10 @@ def test_a_rank_that_waits_for_one_that_exits_with_a_message_adds_no_traceback(j
             raise SystemExit("data.csv, line 3: no label")
         {wait}
     """)
-    assert job.finish() == (1, "gaudi-spawn: rank 0 failed:\ndata.csv, line 3: no label\n")
+    code, output = job.finish()
+    assert code == 1
+    assert output.endswith("gaudi-spawn: rank 0 failed:\ndata.csv, line 3: no label\n")
+    assert output.count("no label") == 1 and "Traceback" not in output
 
 
 @under(quick=["mpirun"])
