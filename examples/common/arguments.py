@@ -56,6 +56,9 @@ class DataArguments:
     dataset_config_name: str | None = HfArg(default=None, help="The configuration of that data set.")
     train_file: str | None = HfArg(default=None, help="A local file to train on.")
     validation_file: str | None = HfArg(default=None, help="A local file to evaluate on.")
+    encoding: str | None = HfArg(
+        default=None, help="The files' encoding, such as cp1251. Default: UTF-8, UTF-16 or Windows-1252, as found."
+    )
     validation_split_percentage: float = HfArg(default=0, help="Percent of the training rows to hold out instead.")
     max_train_samples: int | None = HfArg(default=None, help="Train on the first rows only.")
     max_eval_samples: int | None = HfArg(default=None, help="Evaluate on the first rows only.")

@@ -6,8 +6,6 @@ from transformers import TrainingArguments
 from .arguments import DataArguments, logger
 from .read_file import folded, read_file
 
-__all__ = ["find_column", "first_rows", "load_splits", "read_file"]
-
 
 def find_column(rows: Dataset | IterableDataset, wanted: str, required: bool = True) -> str | None:
     """The column's name as the data spells it. Letter case and stray spaces do not count."""
@@ -33,9 +31,10 @@ def load_splits(
     if streaming and not name:
         logger.warning("--streaming has no effect: local files are read row by row into a cache on disk.")
     found = dict(load_dataset(name, config_name or data.dataset_config_name, streaming=streaming)) if name else {}
-    for split in ("train", "validation", "test"):
-        if file := getattr(data, f"{split}_file", None):
-            found[split] = read_file(file)
+    files = {split: file for split in ("train", "validation", "test") if (file := getattr(data, f"{split}_file", None))}
+    if data.encoding and all(file.lower().endswith(".parquet") for file in files.values()):
+        logger.warning("--encoding has no effect: it applies to local text, CSV and JSON files.")
+    found |= {split: read_file(file, data.encoding) for split, file in files.items()}
 
     if data.validation_split_percentage and "validation" in found:
         logger.warning("--validation_split_percentage has no effect: there is validation data already.")

@@ -1,63 +1,77 @@
-"""Turn one local file into a `Dataset` that is mapped from the cache on disk, not held in memory."""
+"""Turn one local file into a `Dataset` that is mapped from the cache on disk."""
 
 import hashlib
+import json
 import logging
+import re
 import tempfile
 import unicodedata
-from collections.abc import Callable, Iterable, Iterator
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
-from typing import Any
 
+import charset_normalizer
 import datasets
 import pyarrow as pa
 from pyarrow.parquet import ParquetFile
 
-from .read_json import json_rows
-from .read_table import table_rows
-from .read_text import Rows, TextFile, text_rows
+from .arguments import logger
+from .read_table import OFFSETS, ROW_LIMIT, Rows, table_rows
 
-logger = logging.getLogger("examples")
-
-READERS: dict[str, Callable[[TextFile], Rows]] = {
-    ".json": json_rows,
-    ".jsonl": json_rows,
-    ".ndjson": json_rows,
-    ".csv": table_rows,
-    ".tsv": table_rows,
-    ".txt": text_rows,
-    ".text": text_rows,
-}
-BATCH_CHARACTERS = 2**20
+JSON = (".json", ".jsonl", ".ndjson")
+TABLES = {".csv": ",", ".tsv": "\t"}
+SUFFIXES = (*JSON, *TABLES, ".txt", ".text", ".parquet")
+# Given its full choice, charset-normalizer takes Windows-1252 for its neighbours.
+ENCODINGS = ["ascii", "utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252"]
+BATCH_ROWS = 100
+EMPTY = "it is empty: it has no row of data. Pass a file with at least one."
+NOT_SPACE = re.compile(r"\S")
 
 
-def read_file(name: str | Path) -> datasets.Dataset:
-    """Read one file. Each line of a text file becomes a row with the column `text`."""
+@dataclass
+class Lines:
+    """A file's lines, read anew by each loop. Every kind of line end becomes `\\n`."""
+
+    path: Path
+    encoding: str
+
+    def __iter__(self) -> Iterator[str]:
+        with self.path.open(encoding=self.encoding) as file:
+            # Files that were joined have byte-order marks in the middle too.
+            yield from (line.lstrip("\ufeff") for line in file)
+
+
+def read_file(name: str | Path, encoding: str | None = None) -> datasets.Dataset:
+    """Read one file, or end the script with one message. Each line of a text file is a row with the column `text`."""
     path = Path(name).expanduser()
     suffix = path.suffix.strip().lower()
     if not path.is_file():
-        raise FileNotFoundError(f"There is no data file at {path.absolute()}. Check the path.")
-    if suffix == ".parquet":
-        return read_parquet(path)
-    if suffix not in READERS:
-        raise ValueError(f"{path} is of an unknown type. Save it as one of: {', '.join(READERS)}, .parquet.")
-
-    # The first pass checks every row and finds the columns' types; the second writes.
-    file = TextFile(path)
-    schema, count, digest = pa.schema([]), 0, hashlib.sha256()
-    for number, row in tidy_rows(file, READERS[suffix]):
-        schema = widened(schema, row, file, number)
-        digest.update(repr(row).encode())
-        count += 1
-    if not count:
-        raise ValueError(f"{path} is empty: it has no row of data. Pass a file with at least one.")
-    remarks = "".join(f"; {times} {note}" for note, times in file.notes.items() if times)
-    if file.encoding == "cp1252":
-        remarks += "; not UTF-8, so read as Windows-1252"
-    logger.log(logging.WARNING if remarks else logging.INFO, "%s: %d rows%s.", path, count, remarks)
+        raise SystemExit(f"There is no data file at {path.absolute()}. Check the path.")
+    if suffix not in SUFFIXES:
+        raise SystemExit(f"{path} is of an unknown type. Save it as one of: {', '.join(SUFFIXES)}.")
     try:
-        return cached(digest.hexdigest(), schema, batches(tidy_rows(file, READERS[suffix]), schema))
-    except pa.ArrowInvalid as error:
-        raise ValueError(f"{path} holds a value that does not fit its column ({error}). Write it as text.") from error
+        if suffix == ".parquet":
+            return read_parquet(path)
+        return read_lines(Lines(path, encoding or find_encoding(path)), suffix)
+    except LookupError as error:
+        raise SystemExit(f"--encoding {encoding} is unknown. Use Python's name, such as utf-8 or cp1251.") from error
+    except UnicodeDecodeError as error:
+        near = error.object[max(0, error.start - 20) : error.end + 20]
+        raise SystemExit(f"{path}: {near!r} is not {encoding} text. Correct the text or --encoding.") from error
+    except (ValueError, OSError, RecursionError) as error:
+        raise SystemExit(f"{path}: {error}") from error
+
+
+def find_encoding(path: Path) -> str:
+    # Not preemptive: a `charset=` in the data belongs to some quoted page, not to this file.
+    match = charset_normalizer.from_path(path, cp_isolation=ENCODINGS, preemptive_behaviour=False).best()
+    if match is None:
+        raise ValueError("it is not text in UTF-8, UTF-16 or Windows-1252. Pass --encoding, or export it as UTF-8.")
+    if match.encoding not in ("ascii", "utf_8") and not match.bom:
+        logger.warning("%s is read as %s. If that is wrong, pass --encoding.", path, match.encoding)
+    return match.encoding
 
 
 def read_parquet(path: Path) -> datasets.Dataset:
@@ -65,36 +79,63 @@ def read_parquet(path: Path) -> datasets.Dataset:
     try:
         with ParquetFile(path) as file:
             if not file.metadata.num_rows:
-                raise ValueError(f"{path} is empty: it has no row of data. Pass a file with at least one.")
+                raise ValueError(EMPTY)
             return cached(hashlib.sha256(stamp.encode()).hexdigest(), file.schema_arrow, file.iter_batches(256))
     except (pa.ArrowException, OSError) as error:
-        raise ValueError(f"{path} cannot be read as Parquet ({error}). Export or copy it again.") from error
+        raise ValueError(f"it cannot be read as Parquet ({error}). Export or copy it again.") from error
+
+
+def read_lines(lines: Lines, suffix: str) -> datasets.Dataset:
+    # The first pass checks every row and finds the columns' types; the second writes.
+    schema, count, digest, notes = pa.schema([]), 0, hashlib.sha256(), Counter[str]()
+    for place, row in tidy_rows(lines, suffix, notes):
+        try:
+            if (own := pa.schema(pa.array([row]).type)) != schema:
+                schema = pa.unify_schemas([schema, own], promote_options="permissive")
+        except (pa.ArrowException, OverflowError, UnicodeError) as error:
+            raise ValueError(f"{place}: a value does not fit its column ({error}). Give each key one type.") from error
+        digest.update(repr(row).encode())
+        count += 1
+    if not count:
+        raise ValueError(EMPTY)
+    remarks = "".join(f"; {times} {note}" for note, times in notes.items() if times)
+    logger.log(logging.WARNING if remarks else logging.INFO, "%s: %d rows%s.", lines.path, count, remarks)
+    try:
+        return cached(digest.hexdigest(), schema, batches(tidy_rows(lines, suffix, notes), schema))
+    except pa.ArrowInvalid as error:
+        raise ValueError(f"a value does not fit its column ({error}). Write it as text.") from error
+
+
+def tidy_rows(lines: Lines, suffix: str, notes: Counter[str]) -> Rows:
+    """Drop blank rows, and give each column and each accent one spelling."""
+    if next(iter(lines), "").startswith(("version https://git-lfs", "{\\rtf")):
+        raise ValueError("it is a Git LFS pointer or rich text, not the data. Fetch it, or save it as plain text.")
+    if suffix in JSON:
+        rows = json_rows(lines)
+    elif suffix in TABLES:
+        rows = table_rows(lines, TABLES[suffix], notes)
+    else:
+        rows = ((f"line {number}", {"text": line.rstrip()}) for number, line in enumerate(lines, 1))
+    spellings: dict[str, str] = {}
+    for place, row in rows:
+        if all(value is None or (isinstance(value, str) and not value.strip()) for value in row.values()):
+            notes["blank rows dropped"] += 1
+            continue
+        named = {spellings.setdefault(folded(key), key.strip()): value for key, value in row.items()}
+        if len(named) < len(row):
+            raise ValueError(f"{place}: two of the names {list(row)} differ only in case or spaces. Rename one.")
+        shown = repr(row)
+        if len(shown) > ROW_LIMIT:
+            raise ValueError(f"{place}: the row is longer than {ROW_LIMIT:,} characters. Split it into shorter rows.")
+        notes["rows hold NUL characters (if the file is UTF-16, pass --encoding)"] += r"\x00" in shown
+        yield place, named if OFFSETS in shown else {key: composed(value) for key, value in named.items()}
 
 
 def folded(name: str) -> str:
     return " ".join(name.split()).casefold()
 
 
-def tidy_rows(file: TextFile, reader: Callable[[TextFile], Rows]) -> Rows:
-    """Drop blank rows, and give each column and each accent one spelling."""
-    spellings: dict[str, str] = {}
-    for number, row in reader(file):
-        if all(value is None or (isinstance(value, str) and not value.strip()) for value in row.values()):
-            file.notes["blank rows dropped"] += 1
-            continue
-        named = {spellings.setdefault(folded(key), key.strip()): value for key, value in row.items()}
-        if len(named) < len(row):
-            raise file.error(number, f"two of the names {list(row)} differ only in case or spaces. Rename one.")
-        # Character offsets into a text would no longer fit a tidied one.
-        try:
-            if "answer_start" not in repr(row):
-                named = {key: composed(item.strip() if reader is table_rows else item) for key, item in named.items()}
-        except RecursionError as error:
-            raise file.error(number, "the record is nested too deeply. Flatten it.") from error
-        yield number, named
-
-
-def composed(value: Any) -> Any:
+def composed(value: object) -> object:
     if isinstance(value, dict):
         return {key: composed(item) for key, item in value.items()}
     if isinstance(value, list):
@@ -102,23 +143,61 @@ def composed(value: Any) -> Any:
     return unicodedata.normalize("NFC", value) if isinstance(value, str) else value
 
 
-def widened(schema: pa.Schema, row: dict[str, Any], file: TextFile, number: int) -> pa.Schema:
+def json_rows(lines: Lines) -> Rows:
+    """JSON Lines, or else objects that may span lines, an array of them, or such an array under the key `data`."""
+    if is_json_lines(lines):
+        numbered = enumerate(lines, 1)
+        found = ((f"line {number}", value) for number, line in numbered for value in decoded(line, number) or [{}])
+    else:
+        values = (record for value in decoded("".join(lines), 1) for record in unwrapped(value))
+        found = ((f"record {number}", value) for number, value in enumerate(values, 1))
+    for place, value in found:
+        if not isinstance(value, dict):
+            raise ValueError(f'{place}: {value!r:.60} is not an object. Write it as {{"text": ...}}.')
+        yield place, value
+
+
+def is_json_lines(lines: Lines) -> bool:
+    """Whether the first line is a whole object, and more follows."""
+    head = list(islice(filter(str.strip, lines), 2))
     try:
-        own = pa.schema(pa.array([row]).type)
-        return schema if own == schema else pa.unify_schemas([schema, own], promote_options="permissive")
-    except (pa.ArrowException, OverflowError, UnicodeError) as error:
-        raise file.error(number, f"a value does not fit its column ({error}). Give each key one type.") from error
+        return len(head) == 2 and isinstance(json.loads(head[0]), dict)
+    except (ValueError, RecursionError):
+        return False
+
+
+def decoded(text: str, first_line: int) -> list[object]:
+    """All the JSON values in a text."""
+    values, end, text = [], 0, text.rstrip()
+    while start := NOT_SPACE.search(text, end):
+        try:
+            value, end = json.JSONDecoder(object_pairs_hook=without_repeats).raw_decode(text, start.start())
+        except json.JSONDecodeError as error:
+            line, cause = first_line + error.lineno - 1, f"{error.msg}: column {error.colno}"
+            raise ValueError(f"line {line}: this is not valid JSON ({cause}). Correct it, or export again.") from error
+        except (ValueError, RecursionError) as error:
+            raise ValueError(f"from line {first_line} on: {error}. Correct the record.") from error
+        values.append(value)
+    return values
+
+
+def without_repeats(pairs: list[tuple[str, object]]) -> dict[str, object]:
+    """`json` would keep the last value of a repeated key, and say nothing."""
+    if len(record := dict(pairs)) < len(pairs):
+        [(key, _)] = Counter(key for key, _ in pairs).most_common(1)
+        raise ValueError(f"the key `{key}` appears twice in the object {record!r:.80}")
+    return record
+
+
+def unwrapped(value: object) -> list[object]:
+    data = value.get("data") if isinstance(value, dict) else None
+    if isinstance(data, list) and any(isinstance(item, dict) for item in data):
+        return data
+    return value if isinstance(value, list) else [value]
 
 
 def batches(rows: Rows, schema: pa.Schema) -> Iterator[pa.RecordBatch]:
-    batch, size = [], 0
-    for _, row in rows:
-        batch.append(row)
-        size += len(repr(row))
-        if size >= BATCH_CHARACTERS:
-            yield pa.RecordBatch.from_pylist(batch, schema)
-            batch, size = [], 0
-    if batch:
+    while batch := [row for _, row in islice(rows, BATCH_ROWS)]:
         yield pa.RecordBatch.from_pylist(batch, schema)
 
 
