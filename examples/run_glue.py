@@ -59,7 +59,7 @@ class GlueArguments(DataArguments):
         if self.task_name:
             self.task_name = self.task_name.lower()
             if self.task_name not in TASKS:
-                raise ValueError(f"--task_name {self.task_name} is not a GLUE task. Choose from: {', '.join(TASKS)}.")
+                raise SystemExit(f"--task_name {self.task_name} is not a GLUE task. Choose from: {', '.join(TASKS)}.")
             if self.task_name == "stsb":
                 self.do_regression = True
             if not (self.dataset_name or self.train_file or self.validation_file or self.test_file):
@@ -85,7 +85,7 @@ def text_columns(rows: Dataset, data: GlueArguments) -> list[str]:
         others = {find_column(rows, name, required=False) for name in (data.label_column_name, "id", "idx")}
         columns = next(filter(all, found), [name for name in rows.column_names if name not in others])
     if len(columns) not in (1, 2):
-        raise ValueError(f"The text would come from {columns}. Name one or two columns with --text_column_names.")
+        raise SystemExit(f"The text would come from {columns}. Name one or two columns with --text_column_names.")
     return columns
 
 

@@ -12,10 +12,10 @@ import torch
 from common.arguments import ModelArguments, parse_arguments
 from common.images import ImageArguments, load_images
 from common.metrics import load_metric
-from common.models import hub_options, load_for_full_training
+from common.models import hub_options, load_config, load_for_full_training
 from common.reports import refuse_do_predict
 from common.run import train_and_evaluate
-from transformers import AutoConfig, AutoImageProcessor, AutoModelForImageClassification, EvalPrediction
+from transformers import AutoImageProcessor, AutoModelForImageClassification, EvalPrediction
 from transformers.hf_argparser import HfArg
 
 from optimum_gaudi import GaudiTrainer
@@ -28,7 +28,7 @@ class ImageModelArguments(ModelArguments):
 
     def __post_init__(self) -> None:
         if self.tokenizer_name:
-            raise ValueError(f"--tokenizer_name {self.tokenizer_name} is for text. Pass --image_processor_name.")
+            raise SystemExit(f"--tokenizer_name {self.tokenizer_name} is for text. Pass --image_processor_name.")
 
 
 def collate(rows: list[dict[str, Any]], processor: Any, label2id: dict[str, int]) -> dict[str, torch.Tensor]:
@@ -48,10 +48,10 @@ def main(argv: list[str] | None = None) -> None:
     processor = AutoImageProcessor.from_pretrained(source.image_processor_name or source.model_name_or_path, **options)
 
     # A model that knows these classes already keeps its own numbers for them.
-    id2label = AutoConfig.from_pretrained(source.model_name_or_path, **options).id2label
+    id2label = load_config(source).id2label
     if unknown := set(classes) - set(id2label.values()):
         if not args.do_train:
-            raise ValueError(f"The model does not know the classes {sorted(unknown)}. Pass --do_train to teach it.")
+            raise SystemExit(f"The model does not know the classes {sorted(unknown)}. Pass --do_train to teach it.")
         id2label = dict(enumerate(classes))
     label2id = {name: number for number, name in id2label.items()}
 

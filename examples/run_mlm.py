@@ -30,7 +30,7 @@ class MaskingArguments(TextArguments):
     def __post_init__(self) -> None:
         super().__post_init__()
         if not 0 < self.mlm_probability <= 1:
-            raise ValueError(f"--mlm_probability is {self.mlm_probability:g}. Pass more than 0, up to 1.")
+            raise SystemExit(f"--mlm_probability is {self.mlm_probability:g}. Pass more than 0, up to 1.")
 
 
 class MaskingCollator(DataCollatorForLanguageModeling):
@@ -50,7 +50,7 @@ def main(argv: list[str] | None = None) -> None:
     # The data comes first, so that a bad file stops the run before a large model loads.
     tokenizer, config = load_tokenizer(source), make_config(source)
     if tokenizer.mask_token is None:
-        raise ValueError(f"{tokenizer.name_or_path} has no mask token. Use a masked model, or run_clm.py for this one.")
+        raise SystemExit(f"{tokenizer.name_or_path} has no mask token. Use a masked model, or run_clm.py for this one.")
     wanted = min(longest_input(tokenizer, config), 1024) if data.max_seq_length is None else data.max_seq_length
     length = fit_length("max_seq_length", wanted, tokenizer, config)
     splits = {}

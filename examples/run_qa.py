@@ -11,7 +11,7 @@ from typing import Any
 from common.arguments import ModelArguments, parse_arguments
 from common.data import load_splits
 from common.metrics import load_metric
-from common.models import hub_options, load_for_full_training, load_tokenizer
+from common.models import load_config, load_for_full_training, load_tokenizer
 from common.question_answering import QuestionArguments, best_answers, make_windows
 from common.reports import refuse_do_predict, save_predictions
 from common.run import train_and_evaluate
@@ -19,7 +19,6 @@ from datasets import Dataset
 from transformers import (
     MODEL_FOR_QUESTION_ANSWERING_MAPPING,
     MODEL_MAPPING,
-    AutoConfig,
     AutoModelForQuestionAnswering,
     DataCollatorWithPadding,
     EvalPrediction,
@@ -31,7 +30,7 @@ from optimum_gaudi import GaudiTrainer
 
 def load_reader(source: ModelArguments) -> PreTrainedModel:
     """Some decoders, Llama among them, name their body otherwise in this task, and would start from random weights."""
-    kind = type(AutoConfig.from_pretrained(source.model_name_or_path, **hub_options(source)))
+    kind = type(load_config(source))
     saved, wanted = (
         getattr(classes.get(kind, None), "base_model_prefix", None)
         for classes in (MODEL_MAPPING, MODEL_FOR_QUESTION_ANSWERING_MAPPING)
@@ -62,9 +61,9 @@ def main(argv: list[str] | None = None) -> None:
     tokenizer = load_tokenizer(source)
     tokenizer.padding_side = "right"  # left padding would move the answers' positions
     if not tokenizer.is_fast:
-        raise ValueError(f"{tokenizer.name_or_path} has no fast tokenizer, which locates answers. Use another model.")
+        raise SystemExit(f"{tokenizer.name_or_path} has no fast tokenizer, which locates answers. Use another model.")
     if data.max_seq_length > tokenizer.model_max_length:
-        raise ValueError(f"--max_seq_length {data.max_seq_length} is too long. Pass {tokenizer.model_max_length}.")
+        raise SystemExit(f"--max_seq_length {data.max_seq_length} is too long. Pass {tokenizer.model_max_length}.")
 
     # The data comes first, so that a bad file stops the run before a large model loads.
     with args.main_process_first(desc="preparing the data"):

@@ -36,7 +36,7 @@ class GaudiSFTTrainer(GaudiTrainerMixin, SFTTrainer):
 def with_trl_names(rows: Dataset, text: str) -> Dataset:
     found = {name: find_column(rows, name, required=False) for name in (text, "messages", "prompt", "completion")}
     if not (found[text] or found["messages"] or (found["prompt"] and found["completion"])):
-        raise ValueError(
+        raise SystemExit(
             f"The data has the columns {rows.column_names}. TRL needs `{text}`, `messages`, or `prompt` and "
             "`completion`. Rename yours, or pass --dataset_text_field."
         )

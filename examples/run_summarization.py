@@ -33,7 +33,7 @@ class SummarizationArguments(Seq2SeqDataArguments):
         others = (name for name in rows.column_names if name not in (text, summary))
         columns = text or next(others, None), summary or next(others, None)
         if None in columns or columns[0] == columns[1]:
-            raise ValueError(
+            raise SystemExit(
                 f"The data has the columns {rows.column_names}, and a text and its summary need one each. "
                 "Name them with --text_column and --summary_column."
             )

@@ -50,7 +50,7 @@ class TranslationArguments(Seq2SeqDataArguments):
 
 def token_id(tokenizer: PreTrainedTokenizerBase, token: str | None) -> int | None:
     if token is not None and token not in tokenizer.get_vocab():
-        raise ValueError(f"--forced_bos_token {token} is not in the vocabulary. Pass the target language's token.")
+        raise SystemExit(f"--forced_bos_token {token} is not in the vocabulary. Pass the target language's token.")
     return None if token is None else tokenizer.convert_tokens_to_ids(token)
 
 

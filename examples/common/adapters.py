@@ -52,15 +52,15 @@ class AdapterArguments:
 
     def __post_init__(self) -> None:
         if self.peft_type not in FLAGS:
-            raise ValueError(f"--peft_type {self.peft_type} is unknown. Choose from: {', '.join(FLAGS)}.")
+            raise SystemExit(f"--peft_type {self.peft_type} is unknown. Choose from: {', '.join(FLAGS)}.")
         if not 0 < self.adalora_target_r < self.adalora_init_r:
-            raise ValueError(
+            raise SystemExit(
                 f"--adalora_target_r {self.adalora_target_r} leaves nothing to prune or nothing to keep. "
                 f"Pass 1 or more, below --adalora_init_r {self.adalora_init_r}."
             )
         for flag in ("adalora_delta_t", "adalora_tfinal", "adapter_layers", "adapter_len"):
             if (value := getattr(self, flag)) is not None and value < 1:
-                raise ValueError(f"--{flag} {value} is too small. Pass 1 or more.")
+                raise SystemExit(f"--{flag} {value} is too small. Pass 1 or more.")
 
 
 def add_adapters(model: PreTrainedModel, adapter: AdapterArguments, task_type: str) -> peft.PeftModel:
@@ -118,7 +118,7 @@ def checked_targets(
     for target in targets or ():
         if not any(f".{name}".endswith(f".{target}") for name in layers):
             known = sorted({name.rpartition(".")[2] for name in layers})
-            raise ValueError(f"--{flag} {target} matches no layer. Choose from: {', '.join(known)}.")
+            raise SystemExit(f"--{flag} {target} matches no layer. Choose from: {', '.join(known)}.")
     return targets
 
 
@@ -134,7 +134,7 @@ def adapter_callbacks(adapter: AdapterArguments, args: TrainingArguments) -> lis
     }
     for flag, reason in obstacles.items():
         if (value := getattr(args, flag)) and str(value).lower() != "false":
-            raise ValueError(f"--peft_type adalora cannot be used with --{flag}: {reason}. Drop it, or use lora.")
+            raise SystemExit(f"--peft_type adalora cannot be used with --{flag}: {reason}. Drop it, or use lora.")
     return [RankSchedule(adapter)]
 
 
@@ -153,7 +153,7 @@ class RankSchedule(TrainerCallback):
         config.tinit = steps // 10 if self.adapter.adalora_tinit is None else self.adapter.adalora_tinit
         config.tfinal = self.adapter.adalora_tfinal or max(1, steps // 5)
         if config.tinit + config.tfinal >= steps:
-            raise ValueError(
+            raise SystemExit(
                 f"--adalora_tinit {config.tinit} and --adalora_tfinal {config.tfinal} leave none of the run's "
                 f"{steps} steps for pruning. Lower them, or train for longer."
             )

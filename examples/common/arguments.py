@@ -44,7 +44,7 @@ class ModelArguments:
         for flag in ("model_name_or_path", "tokenizer_name"):
             name = getattr(self, flag)
             if name and not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name) and not Path(name).exists():
-                raise FileNotFoundError(
+                raise SystemExit(
                     f"--{flag} {name} is neither a folder nor a name on the Hub. Give a folder's path from "
                     f"{Path.cwd()}, or a name such as HuggingFaceTB/SmolLM2-135M."
                 )
@@ -65,18 +65,18 @@ class DataArguments:
 
     def __post_init__(self) -> None:
         if not (self.dataset_name or self.train_file or self.validation_file):
-            raise ValueError("No data was given. Pass --dataset_name or --train_file.")
+            raise SystemExit("No data was given. Pass --dataset_name or --train_file.")
         if self.dataset_name and self.train_file:
-            raise ValueError(f"Both --dataset_name {self.dataset_name} and --train_file were given. Keep one.")
+            raise SystemExit(f"Both --dataset_name {self.dataset_name} and --train_file were given. Keep one.")
         if self.dataset_config_name and not self.dataset_name:
-            raise ValueError(f"--dataset_config_name {self.dataset_config_name} needs --dataset_name.")
+            raise SystemExit(f"--dataset_config_name {self.dataset_config_name} needs --dataset_name.")
         if not 0 <= self.validation_split_percentage < 100:
-            raise ValueError(
+            raise SystemExit(
                 f"--validation_split_percentage is {self.validation_split_percentage:g}. Pass 0 or more, below 100."
             )
         for flag in ("max_train_samples", "max_eval_samples"):
             if (limit := getattr(self, flag)) is not None and limit < 1:
-                raise ValueError(f"--{flag} {limit} leaves no rows. Pass 1 or more.")
+                raise SystemExit(f"--{flag} {limit} leaves no rows. Pass 1 or more.")
 
 
 def start_logging(args: GaudiTrainingArguments) -> None:

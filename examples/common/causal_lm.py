@@ -8,11 +8,10 @@ from datasets import Dataset
 from transformers import DataCollatorForSeq2Seq, PreTrainedTokenizerBase
 from transformers.hf_argparser import HfArg
 
-from .arguments import DataArguments, logger
+from .arguments import DataArguments
 from .chat import encode_chat
-from .data import find_column
-
-UNLABELLED = -100
+from .data import UNLABELLED, find_column
+from .reports import report_rows
 
 
 @dataclass
@@ -28,7 +27,7 @@ class CausalDataArguments(DataArguments):
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.max_seq_length < 2:
-            raise ValueError(f"--max_seq_length {self.max_seq_length} leaves no token to predict. Pass 2 or more.")
+            raise SystemExit(f"--max_seq_length {self.max_seq_length} leaves no token to predict. Pass 2 or more.")
 
 
 def instruction_prompt(instruction: str, context: str = "") -> str:
@@ -48,7 +47,7 @@ def find_columns(rows: Dataset, data: CausalDataArguments) -> tuple[str | None, 
         return found[instruction], found[context], found[output]
     if found["text"] and not (any(chosen) or data.sql_prompt or data.chat_prompt):
         return None, None, found["text"]
-    raise ValueError(
+    raise SystemExit(
         f"The data has the columns {rows.column_names} and lacks {sorted(missing)}. Name yours with "
         "--instruction_column_name, --input_column_name and --output_column_name, or pass conversations in a column "
         "`messages` or plain text in a column `text`, with no prompt flags."
@@ -61,7 +60,7 @@ def tokenize(rows: Dataset, tokenizer: PreTrainedTokenizerBase, data: CausalData
     messages = None if named else find_column(rows, "messages", required=False)
     columns = (None, None, messages) if messages else find_columns(rows, data)
     if (messages or data.chat_prompt) and not tokenizer.chat_template:
-        raise ValueError(
+        raise SystemExit(
             f"{tokenizer.name_or_path} has no chat template, which {'`messages`' if messages else '--chat_prompt'} "
             "needs. Use a chat model, or pass its tokenizer as --tokenizer_name."
         )
@@ -72,7 +71,7 @@ def tokenize(rows: Dataset, tokenizer: PreTrainedTokenizerBase, data: CausalData
         try:
             ids, chosen = encode_chat(row[messages], tokenizer)
         except ValueError as error:
-            raise ValueError(f"In {split} conversation {index + 1}, {error}. Correct or remove the row.") from error
+            raise SystemExit(f"In {split} conversation {index + 1}, {error}. Correct or remove the row.") from error
         return {"input_ids": ids, "labels": [id if keep else UNLABELLED for id, keep in zip(ids, chosen, strict=True)]}
 
     def encode(row: dict[str, Any]) -> dict[str, list[int]]:
@@ -93,7 +92,7 @@ def tokenize(rows: Dataset, tokenizer: PreTrainedTokenizerBase, data: CausalData
         lambda output: output not in (None, []) and bool(str(output).strip()), input_columns=columns[2]
     )
     if not len(filled):
-        raise ValueError(f"The column `{columns[2]}` is blank in every {split} row. Pass data with text in it.")
+        raise SystemExit(f"The column `{columns[2]}` is blank in every {split} row. Pass data with text in it.")
     encoder = encode_messages if messages else encode
     tokens = filled.map(encoder, with_indices=bool(messages), remove_columns=rows.column_names)
     notes = {"blank rows dropped": len(rows) - len(filled)}
@@ -107,10 +106,9 @@ def tokenize(rows: Dataset, tokenizer: PreTrainedTokenizerBase, data: CausalData
     labelled = tokens.filter(lambda labels: any(label != UNLABELLED for label in labels[1:]), input_columns="labels")
     if not len(labelled):
         cure = "Raise --max_seq_length" + (", or add turns with the role `assistant`" if messages else "")
-        raise ValueError(f"No {split} row has an answer within its first {length} tokens. {cure}.")
+        raise SystemExit(f"No {split} row has an answer within its first {length} tokens. {cure}.")
     notes["dropped with no answer token left"] = len(tokens) - len(labelled)
-    remarks = "".join(f"; {count} {note}" for note, count in notes.items() if count)
-    logger.info("%s: %d rows give %d sequences%s.", split, len(rows), len(labelled), remarks)
+    report_rows(split, len(rows), f"{len(labelled)} sequences", notes)
     return labelled
 
 

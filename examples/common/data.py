@@ -6,6 +6,8 @@ from transformers import TrainingArguments
 from .arguments import DataArguments, logger
 from .read_file import folded, read_file
 
+UNLABELLED = -100  # the label that losses pass over
+
 
 def find_column(rows: Dataset | IterableDataset, wanted: str, required: bool = True) -> str | None:
     """The column's name as the data spells it. Letter case and stray spaces do not count."""
@@ -14,9 +16,9 @@ def find_column(rows: Dataset | IterableDataset, wanted: str, required: bool = T
         return wanted
     matches = [name for name in present if folded(name) == folded(wanted)]
     if len(matches) > 1:
-        raise ValueError(f"The columns {matches} could each be `{wanted}`. Rename all but one.")
+        raise SystemExit(f"The columns {matches} could each be `{wanted}`. Rename all but one.")
     if required and not matches:
-        raise ValueError(f"The data has no column `{wanted}`. Its columns are {present}.")
+        raise SystemExit(f"The data has no column `{wanted}`. Its columns are {present}.")
     return matches[0] if matches else None
 
 
@@ -44,18 +46,20 @@ def load_splits(
     splits = {}
     if args.do_train:
         if "train" not in found:
-            raise ValueError(f"--do_train needs a train split, and the data has {list(found)}. Pass --train_file.")
+            raise SystemExit(f"--do_train needs a train split, and the data has {list(found)}. Pass --train_file.")
         splits["train"] = first_rows(found["train"], data.max_train_samples)
     if args.do_eval:
         if "validation" not in found:
-            raise ValueError(
+            raise SystemExit(
                 f"Evaluation needs a validation split, and the data has {list(found)}. "
                 "Pass --validation_file or --validation_split_percentage."
             )
         splits["validation"] = first_rows(found["validation"], data.max_eval_samples)
     elif data.validation_file or data.validation_split_percentage:
         logger.warning("The validation data is not used. Pass --do_eval to evaluate on it.")
-    if args.do_predict and "test" in found:
+    if args.do_predict and not hasattr(data, "test_file"):
+        logger.warning("--do_predict has no effect: this script does not predict.")
+    elif args.do_predict and "test" in found:
         splits["test"] = first_rows(found["test"], getattr(data, "max_predict_samples", None))
     elif args.do_predict:
         logger.warning("--do_predict has no effect: there is no test split or test file.")

@@ -21,13 +21,13 @@ class ScratchArguments(ModelArguments):
         super().__post_init__()
         named = self.config_name or self.model_name_or_path
         if not (named or self.model_type):
-            raise ValueError("No model was given. Pass --model_name_or_path, --config_name or --model_type.")
+            raise SystemExit("No model was given. Pass --model_name_or_path, --config_name or --model_type.")
         if named and self.model_type:
-            raise ValueError(f"--model_type {self.model_type} and {named} each give a configuration. Keep one.")
+            raise SystemExit(f"--model_type {self.model_type} and {named} each give a configuration. Keep one.")
         if self.model_type and self.model_type not in CONFIG_MAPPING:
-            raise ValueError(f"--model_type {self.model_type} is unknown. Use the model_type of a config.json.")
+            raise SystemExit(f"--model_type {self.model_type} is unknown. Use the model_type of a config.json.")
         if not (self.model_name_or_path or self.tokenizer_name):
-            raise ValueError("A model that starts from random weights has no tokenizer. Pass --tokenizer_name.")
+            raise SystemExit("A model that starts from random weights has no tokenizer. Pass --tokenizer_name.")
 
 
 def make_config(source: ScratchArguments) -> PreTrainedConfig:
@@ -39,7 +39,7 @@ def make_config(source: ScratchArguments) -> PreTrainedConfig:
         try:
             config.update_from_string(source.config_overrides)
         except (TypeError, ValueError) as error:
-            raise ValueError(
+            raise SystemExit(
                 f"--config_overrides {source.config_overrides} cannot be applied ({error}). "
                 "Write key=value pairs with commas between them, using the keys of the model's config.json."
             ) from error

@@ -45,9 +45,9 @@ def find_classes(
     if isinstance(feature, ClassLabel):
         return feature.names
     if has_head and not training:
-        raise ValueError(f"The labels {sorted(names)[:20]} are not the model's, {config.id2label}. Use the model's.")
+        raise SystemExit(f"The labels {sorted(names)[:20]} are not the model's, {config.id2label}. Use the model's.")
     if len(names) < 2:
-        raise ValueError(f"Every row has the label {min(names)!r}. Pass data with two classes or more.")
+        raise SystemExit(f"Every row has the label {min(names)!r}. Pass data with two classes or more.")
     if len({name.casefold() for name in names}) < len(names):
         logger.warning("Labels that differ in letter case only count as different classes.")
     return sorted(names, key=str if None in numbers else float)
@@ -56,13 +56,13 @@ def find_classes(
 def label_ids(names: list[str], classes: list[str] | None, split: str) -> list[int] | list[float]:
     if classes is None:
         if wrong := next((name for name in names if as_number(name) is None), None):
-            raise ValueError(
+            raise SystemExit(
                 f"The {split} label {wrong!r} is not a number. Correct it, or pass --do_regression False for classes."
             )
         return [float(name) for name in names]
     ids = {name: index for index, name in enumerate(classes)}
     if unknown := sorted(set(names) - set(ids)):
-        raise ValueError(
+        raise SystemExit(
             f"The {split} labels {unknown[:20]} are not among the classes {classes[:20]}. "
             "Correct them, or add training rows that have them."
         )

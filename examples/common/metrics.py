@@ -5,27 +5,23 @@ With no access to the Hub, set METRICS_DIR to a folder of metric scripts, such a
 
 import os
 from pathlib import Path
-from queue import Empty, SimpleQueue
-from threading import Thread
-from typing import TYPE_CHECKING
 
+import evaluate
 import torch.distributed as dist
 
 from .arguments import logger
 
-if TYPE_CHECKING:
-    from evaluate import EvaluationModule
 
-PATIENCE_SECONDS = 20
-
-
-def load_metric(name: str, *config: str) -> "EvaluationModule | None":
+def load_metric(name: str, *config: str) -> evaluate.EvaluationModule | None:
     """The metric, or None after one warning. All ranks call this together, so not within `main_process_first`."""
     folder = os.environ.get("METRICS_DIR")
     if folder and not Path(folder).is_dir():
-        raise NotADirectoryError(f"METRICS_DIR is {folder}, which is not a folder. Correct it or unset it.")
+        raise SystemExit(f"METRICS_DIR is {folder}, which is not a folder. Correct it or unset it.")
+    evaluate.config.HF_UPDATE_DOWNLOAD_COUNTS = False  # one more host to wait for
     try:
-        metric, problem = load_in_time(find_script(name, Path(folder)) if folder else name, *config), None
+        path = find_script(name, Path(folder)) if folder else name
+        # In memory, because ranks would otherwise contend for one cache file.
+        metric, problem = evaluate.load(path, *config, keep_in_memory=True), None
     except (OSError, ImportError) as error:
         metric, problem = None, " ".join(str(error).split()).rstrip(".")
 
@@ -45,30 +41,6 @@ def find_script(name: str, folder: Path) -> str:
         if script.is_file():
             return str(script)
     raise FileNotFoundError(f"{folder} has no {name}.py")
-
-
-def load_in_time(path: str, *config: str) -> "EvaluationModule":
-    """Behind a firewall that drops packets, `evaluate.load` would wait for five minutes."""
-    os.environ.setdefault("HF_UPDATE_DOWNLOAD_COUNTS", "0")  # one more host to wait for
-    import evaluate
-
-    outcomes: SimpleQueue = SimpleQueue()
-
-    def load() -> None:
-        try:
-            # In memory, because ranks would otherwise contend for one cache file.
-            outcomes.put(evaluate.load(path, *config, keep_in_memory=True))
-        except Exception as error:
-            outcomes.put(error)
-
-    Thread(target=load, daemon=True).start()
-    try:
-        outcome = outcomes.get(timeout=None if Path(path).is_file() else PATIENCE_SECONDS)
-    except Empty:
-        raise TimeoutError(f"the Hub gave no answer in {PATIENCE_SECONDS} s") from None
-    if isinstance(outcome, Exception):
-        raise outcome
-    return outcome
 
 
 def first_on_any_rank(problem: str | None) -> str | None:

@@ -51,7 +51,7 @@ def longest_input(tokenizer: PreTrainedTokenizerBase, config: PreTrainedConfig) 
 def fit_length(flag: str, length: int, tokenizer: PreTrainedTokenizerBase, config: PreTrainedConfig) -> int:
     """Lower a length flag to what the model can take."""
     if length < (least := tokenizer.num_special_tokens_to_add(pair=True) + 2):
-        raise ValueError(f"--{flag} {length} leaves no room for text. Pass {least} or more.")
+        raise SystemExit(f"--{flag} {length} leaves no room for text. Pass {least} or more.")
     if length > (limit := longest_input(tokenizer, config)):
         logger.warning("--%s %d is more than the model takes, so %d is used.", flag, length, limit)
     return min(length, limit)

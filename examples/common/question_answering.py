@@ -30,7 +30,7 @@ class QuestionArguments(DataArguments):
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.doc_stride < 0 or self.max_answer_length < 1:
-            raise ValueError(
+            raise SystemExit(
                 f"--doc_stride {self.doc_stride} must be 0 or more, "
                 f"and --max_answer_length {self.max_answer_length} must be 1 or more."
             )
@@ -54,13 +54,13 @@ def read_questions(rows: Dataset, split: str) -> Dataset:
         try:
             found = parse_answers(row[answers])
         except (KeyError, TypeError, ValueError) as error:
-            raise ValueError(
+            raise SystemExit(
                 f"Row {index + 1} of the {split} data has the answers {row[answers]!r}. "
                 'Write them as {"text": ["Paris"], "answer_start": [17]}.'
             ) from error
         for answer, start in found[:1]:  # the one that is trained on
             if text.strip() and not (isinstance(answer, str) and start >= 0 and text.startswith(answer, start)):
-                raise ValueError(
+                raise SystemExit(
                     f"Row {index + 1} of the {split} data has the answer {answer!r} at character {start}, where its "
                     f"context reads {text[start : start + 30]!r}. Correct answer_start, which counts from 0."
                 )
@@ -90,14 +90,14 @@ def make_windows(
     # Each window must move on by at least one token, whatever the question's length.
     room = data.max_seq_length - tokenizer.num_special_tokens_to_add(pair=True) - data.doc_stride - 1
     if room < 1:
-        raise ValueError(
+        raise SystemExit(
             f"--doc_stride {data.doc_stride} leaves no room for a question in --max_seq_length {data.max_seq_length}. "
             "Lower the first or raise the second."
         )
     filled = read_questions(rows, split).filter(lambda row: bool(row["question"] and row["context"].strip()))
     questions = filled.filter(lambda row: bool(row["answers"]) or data.version_2_with_negative)
     if not len(questions):
-        raise ValueError(f"No {split} row has a question, a context and an answer. Pass data that has all three.")
+        raise SystemExit(f"No {split} row has a question, a context and an answer. Pass data that has all three.")
 
     def shortened(question: str) -> str:
         while len(spans := tokenizer(question, add_special_tokens=False).encodings[0].offsets) > room:

@@ -17,7 +17,7 @@ def report_rows(split: str, rows: int, result: str, notes: dict[str, int]) -> No
 
 def refuse_do_predict(args: TrainingArguments) -> None:
     if args.do_predict:
-        raise ValueError("This script has no --do_predict. Pass the test data as validation data, with --do_eval.")
+        raise SystemExit("This script has no --do_predict. Pass the test data as validation data, with --do_eval.")
 
 
 def save_predictions(args: TrainingArguments, predictions: list[dict[str, Any]]) -> None:

@@ -9,7 +9,7 @@ from transformers import Trainer
 def train_and_evaluate(trainer: Trainer, *, perplexity: bool = False) -> None:
     """Do what --do_train and --do_eval ask for, and write train_results.json and eval_results.json."""
     if trainer.args.do_train:
-        metrics = trainer.train(resume_from_checkpoint=checkpoint_to_resume(trainer)).metrics
+        metrics = trainer.train(resume_from_checkpoint=trainer.args.resume_from_checkpoint).metrics
         trainer.save_model()
         trainer.save_state()
         if isinstance(trainer.train_dataset, Sized):
@@ -24,12 +24,6 @@ def train_and_evaluate(trainer: Trainer, *, perplexity: bool = False) -> None:
         if perplexity:
             metrics["perplexity"] = to_perplexity(metrics["eval_loss"])
         report(trainer, "eval", metrics)
-
-
-def checkpoint_to_resume(trainer: Trainer) -> str | bool | None:
-    """A folder, or True for the newest checkpoint. The command line gives both as strings."""
-    value = trainer.args.resume_from_checkpoint
-    return {"true": True, "false": None}.get(str(value).lower(), value)
 
 
 def to_perplexity(loss: float) -> float:

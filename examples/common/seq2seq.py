@@ -6,25 +6,18 @@ from typing import Any
 
 import numpy as np
 from datasets import Dataset
-from transformers import (
-    AutoConfig,
-    AutoModelForSeq2SeqLM,
-    DataCollatorForSeq2Seq,
-    EvalPrediction,
-    PreTrainedTokenizerBase,
-)
+from transformers import AutoModelForSeq2SeqLM, DataCollatorForSeq2Seq, EvalPrediction, PreTrainedTokenizerBase
 from transformers.hf_argparser import HfArg
 
 from optimum_gaudi import GaudiSeq2SeqTrainer, GaudiSeq2SeqTrainingArguments
 
 from .arguments import DataArguments, ModelArguments, logger
-from .data import load_splits
+from .data import UNLABELLED, load_splits
 from .metrics import load_metric
-from .models import hub_options, load_for_full_training
+from .models import load_config, load_for_full_training
 from .reports import refuse_do_predict, report_rows, save_predictions
 from .run import train_and_evaluate
 
-UNLABELLED = -100
 PairReader = Callable[[dict[str, Any]], tuple[Any, Any]]
 
 
@@ -41,7 +34,7 @@ class Seq2SeqDataArguments(DataArguments):
         super().__post_init__()
         for flag in ("max_source_length", "max_target_length"):
             if getattr(self, flag) < 3:
-                raise ValueError(f"--{flag} {getattr(self, flag)} leaves no room for text. Pass 3 or more.")
+                raise SystemExit(f"--{flag} {getattr(self, flag)} leaves no room for text. Pass 3 or more.")
 
 
 @dataclass
@@ -56,9 +49,9 @@ class Task:
 
 def check_model(source: ModelArguments, data: Seq2SeqDataArguments) -> None:
     """Refuse a model of the wrong kind, and keep the lengths within its positions."""
-    config = AutoConfig.from_pretrained(source.model_name_or_path, **hub_options(source))
+    config = load_config(source)
     if not config.is_encoder_decoder:
-        raise ValueError(f"{source.model_name_or_path} is not an encoder-decoder model. Use one such as T5 or BART.")
+        raise SystemExit(f"{source.model_name_or_path} is not an encoder-decoder model. Use one such as T5 or BART.")
     positions = getattr(config, "max_position_embeddings", None)
     for flag in ("max_source_length", "max_target_length"):
         if positions and getattr(data, flag) > positions:
@@ -72,13 +65,13 @@ def read_pairs(rows: Dataset, pair_of: PairReader, split: str) -> Dataset:
     def as_text(row: dict[str, Any]) -> dict[str, str]:
         pair = pair_of(row)
         if any(isinstance(value, list | dict) for value in pair):
-            raise ValueError(f"A {split} row gives {str(pair)[:200]}, which is not two texts. Choose other columns.")
+            raise SystemExit(f"A {split} row gives {str(pair)[:200]}, which is not two texts. Choose other columns.")
         source, target = ("" if value is None else str(value).strip() for value in pair)
         return {"source": source, "target": target}
 
     pairs = rows.map(as_text, remove_columns=rows.column_names).filter(lambda row: all(row.values()))
     if not len(pairs):
-        raise ValueError(f"The source or the target is blank in every {split} row. Pass data that has both.")
+        raise SystemExit(f"The source or the target is blank in every {split} row. Pass data that has both.")
     return pairs
 
 

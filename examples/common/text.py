@@ -10,6 +10,7 @@ from transformers.hf_argparser import HfArg
 
 from .arguments import DataArguments, logger
 from .data import find_column, load_splits
+from .reports import refuse_do_predict
 
 Rows = Dataset | IterableDataset
 Batch = dict[str, list[Any]]
@@ -24,16 +25,15 @@ class TextArguments(DataArguments):
 
 def load_text(data: TextArguments, args: TrainingArguments) -> dict[str, Rows]:
     """Each split with the one column `text`."""
-    if args.do_predict:
-        raise ValueError("--do_predict has nothing to predict here. Pass the text as --validation_file instead.")
+    refuse_do_predict(args)
     if data.streaming and data.dataset_name and args.do_train and args.max_steps < 1:
-        raise ValueError("--streaming hides the length of the data. Pass --max_steps.")
+        raise SystemExit("--streaming hides the length of the data. Pass --max_steps.")
     splits = {}
     for split, rows in load_splits(data, args).items():
         present = list(rows.column_names or next(iter(rows), ()))
         column = find_column(rows, data.text_column_name or "text", required=bool(data.text_column_name))
         if column is None and len(present) != 1:
-            raise ValueError(f"The {split} data has the columns {present} and no `text`. Pass --text_column_name.")
+            raise SystemExit(f"The {split} data has the columns {present} and no `text`. Pass --text_column_name.")
         column = column or present[0]
         rows = rows.select_columns(column)
         splits[split] = rows if column == "text" else rows.rename_column(column, "text")
@@ -42,7 +42,7 @@ def load_text(data: TextArguments, args: TrainingArguments) -> dict[str, Rows]:
 
 def is_filled(cell: Any) -> bool:
     if isinstance(cell, list | dict):
-        raise ValueError(f"A cell holds {str(cell)[:80]}, which is not text. Choose a column with text in it.")
+        raise SystemExit(f"A cell holds {str(cell)[:80]}, which is not text. Choose a column with text in it.")
     return cell is not None and bool(str(cell).strip())
 
 
@@ -50,7 +50,7 @@ def drop_blank_rows(rows: Rows, columns: list[str], split: str) -> Rows:
     filled = rows.filter(lambda *cells: all(map(is_filled, cells)), input_columns=columns)
     if isinstance(rows, Dataset):
         if not len(filled):
-            raise ValueError(f"Every {split} row is blank in one of {columns}. Pass data with text in it.")
+            raise SystemExit(f"Every {split} row is blank in one of {columns}. Pass data with text in it.")
         if dropped := len(rows) - len(filled):
             logger.info("%s: %d of %d rows dropped as blank in one of %s.", split, dropped, len(rows), columns)
     else:
@@ -88,7 +88,7 @@ def tokenize_blocks(
     kept = blocks.filter(lambda ids: len(ids) > 1, input_columns="input_ids")
     if isinstance(kept, Dataset):
         if not len(kept):
-            raise ValueError(f"The {split} data has no two tokens in a row. Pass more text.")
+            raise SystemExit(f"The {split} data has no two tokens in a row. Pass more text.")
         lone = f"; {len(blocks) - len(kept)} left-over tokens dropped" if len(kept) < len(blocks) else ""
         logger.info("%s: %d rows give %d blocks of up to %d tokens%s.", split, len(rows), len(kept), length, lone)
     return kept
