@@ -2,8 +2,9 @@
 
 import logging
 import re
-from dataclasses import dataclass, fields
-from difflib import get_close_matches
+from argparse import SUPPRESS, Namespace
+from copy import copy
+from dataclasses import Field, dataclass, fields, make_dataclass
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,7 @@ from transformers import HfArgumentParser, set_seed
 from transformers.hf_argparser import HfArg
 
 from optimum_gaudi import GaudiTrainingArguments
+from optimum_gaudi.messages import did_you_mean
 
 logger = logging.getLogger("examples")
 
@@ -79,6 +81,36 @@ class DataArguments:
                 raise SystemExit(f"--{flag} {limit} leaves no rows. Pass 1 or more.")
 
 
+class Parser(HfArgumentParser):
+    def parse_known_args(
+        self, args: list[str] | None = None, namespace: Namespace | None = None
+    ) -> tuple[Namespace, list[str]]:
+        """Refuse a misspelt flag before a group can complain that the flag is missing."""
+        parsed, unknown = super().parse_known_args(args, namespace)
+        if unknown:
+            guess = did_you_mean(unknown[0].partition("=")[0], (f"--{name}" for name in vars(parsed)))
+            self.error(f"{' '.join(unknown)} is not understood. {guess or '--help lists the options.'}")
+        return parsed, unknown
+
+    def format_help(self) -> str:
+        """The script's own flags first: the training flags run to hundreds of lines."""
+        *groups, training = self.dataclass_types
+        shared = {flag.name for flag in (*fields(ModelArguments), *fields(DataArguments))}
+        flags = [flag for group in groups for flag in fields(group)]
+        sections = {
+            "Flags of this script": [flag for flag in flags if flag.name not in shared],
+            "Model and data flags": [flag for flag in flags if flag.name in shared],
+            "Training flags": list(fields(training)),
+        }
+        return self.format_usage() + "".join(help_section(title, part) for title, part in sections.items() if part)
+
+
+def help_section(title: str, flags: list[Field[object]]) -> str:
+    section = make_dataclass("Section", [(flag.name, flag.type, copy(flag)) for flag in flags], kw_only=True)
+    text = HfArgumentParser(section, usage=SUPPRESS, add_help=False).format_help()
+    return "\n" + text.replace("options:", f"{title}:", 1)
+
+
 def start_logging(args: GaudiTrainingArguments) -> None:
     """Let the examples' messages through on rank 0 only, so that each is printed once."""
     logging.basicConfig(format="%(message)s")
@@ -89,11 +121,7 @@ def parse_arguments(
     *groups: type, training: type = GaudiTrainingArguments, predicts: bool = False, argv: list[str] | None = None
 ) -> tuple[Any, ...]:
     """Parse the command line into one object per group, then the training arguments; start logging and seed."""
-    parser = HfArgumentParser([*groups, training], usage="%(prog)s --model_name_or_path MODEL [options]")
-    if unknown := parser.parse_known_args(argv)[1]:
-        close = get_close_matches(unknown[0].partition("=")[0], parser._option_string_actions, n=1)
-        cure = f"Did you mean {close[0]}?" if close else "--help lists the options."
-        parser.error(f"{' '.join(unknown)} is not understood. {cure}")
+    parser = Parser([*groups, training], usage="%(prog)s --model_name_or_path MODEL [options]")
     *parsed, args = parser.parse_args_into_dataclasses(argv)
     if not (args.do_train or args.do_eval or (predicts and args.do_predict)):
         parser.error("there is nothing to do: pass --do_train, --do_eval or both")

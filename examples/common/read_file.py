@@ -66,7 +66,8 @@ def read_file(name: str | Path, encoding: str | None = None) -> datasets.Dataset
 
 def find_encoding(path: Path) -> str:
     # Not preemptive: a `charset=` in the data belongs to some quoted page, not to this file.
-    match = charset_normalizer.from_path(path, cp_isolation=ENCODINGS, preemptive_behaviour=False).best()
+    # With the usual 5 steps it samples so little that about one UTF-8 file in a thousand passes for Windows-1252.
+    match = charset_normalizer.from_path(path, cp_isolation=ENCODINGS, preemptive_behaviour=False, steps=100).best()
     if match is None:
         raise ValueError("it is not text in UTF-8, UTF-16 or Windows-1252. Pass --encoding, or export it as UTF-8.")
     if match.encoding not in ("ascii", "utf_8") and not match.bom:
