@@ -37,6 +37,12 @@ class Lines:
     path: Path
     encoding: str
 
+    def __post_init__(self) -> None:
+        try:
+            "a".encode(self.encoding)
+        except LookupError as error:
+            raise SystemExit(f"--encoding {self.encoding} is unknown. Use a name such as utf-8 or cp1251.") from error
+
     def __iter__(self) -> Iterator[str]:
         with self.path.open(encoding=self.encoding) as file:
             # Files that were joined have byte-order marks in the middle too.
@@ -55,8 +61,6 @@ def read_file(name: str | Path, encoding: str | None = None) -> datasets.Dataset
         if suffix == ".parquet":
             return read_parquet(path)
         return read_lines(Lines(path, encoding or find_encoding(path)), suffix)
-    except LookupError as error:
-        raise SystemExit(f"--encoding {encoding} is unknown. Use Python's name, such as utf-8 or cp1251.") from error
     except UnicodeDecodeError as error:
         near = error.object[max(0, error.start - 20) : error.end + 20]
         raise SystemExit(f"{path}: {near!r} is not {encoding} text. Correct the text or --encoding.") from error

@@ -6,6 +6,7 @@ from common.causal_lm import UNLABELLED, CausalDataArguments, instruction_prompt
 from common.models import load_tokenizer
 from datasets import Dataset
 
+pytestmark = pytest.mark.host
 ROW = {"instruction": "Add.", "input": "1 2", "output": "3"}
 
 
@@ -83,5 +84,5 @@ def test_rows_that_are_cut_or_dropped_are_counted(tokenizer, caplog):
     ],
 )
 def test_unusable_rows_are_refused(tokenizer, row, values, message):
-    with pytest.raises(ValueError, match=message):
+    with pytest.raises(SystemExit, match=message):
         encode([row], tokenizer, **values)

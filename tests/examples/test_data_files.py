@@ -1,12 +1,13 @@
 import json
+import logging
 import tracemalloc
 from dataclasses import dataclass
 from types import SimpleNamespace
 
 import pytest
-from common import read_json, read_text
 from common.arguments import DataArguments
-from common.data import find_column, load_splits, read_file
+from common.data import find_column, load_splits
+from common.read_file import read_file
 from datasets import ClassLabel, Dataset, IterableDataset
 
 pytestmark = pytest.mark.host
@@ -22,10 +23,12 @@ def separated(separator):
 
 
 @pytest.fixture
-def read(tmp_path):
-    def read(name, content):
+def read(tmp_path, caplog):
+    caplog.set_level(logging.INFO, "examples")
+
+    def read(name, content, encoding=None):
         (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
-        return read_file(tmp_path / name)
+        return read_file(tmp_path / name, encoding)
 
     return read
 
@@ -74,21 +77,25 @@ BROKEN = {
     "quote.csv": ('text,label\na,1\n"b,0\nc,1\n', "line 3: the quotes"),
     "no header.csv": ("good,1\nbad,0\n", "line 1: .* does not look like column names"),
     "twice.csv": ("text,Text\na,b\n", "line 1: two columns"),
-    "total.csv": ("text,label\na,1\nTotal,1\n", "line 3: .* totals"),
     "units.csv": ("text,label\n,-\na,1\n", "line 2: .* units"),
     "two headers.csv": ("Details,Values\n" + CSV, "line 2: .* second header"),
     "groups.csv": ("In,,Out\na,b,label\n" + "x,y,1\n" * 3, "line 2: .* second header"),
     "header.csv": ("text,label\n", "is empty"),
-    "excel.csv": (b"PK\x03\x04", "Office file"),
-    "russian.txt": ("fine\nЛюди ищи".encode("cp1251"), "line 2: the encoding"),
-    "mixed.txt": ("é\n".encode() + "café".encode("cp1252"), "line 2: this is not UTF-8, but line 1 is"),
-    "cut.txt": ("one\ntwo".encode("utf-16")[:-1], "line 2"),
+    "excel.csv": (b"PK\x03\x04" + bytes(range(255)), "not text in UTF-8.*export it"),
+    "pointer.txt": ("version https://git-lfs.github.com/spec/v1\nsize 12\n", "Git LFS pointer"),
+    "rich.txt": ("{\\rtf1 words}", "rich text"),
+    "russian.txt": ("fine\nЛюди ищи".encode("cp1251"), "Pass --encoding"),
+    "cut.txt": ("one\ntwo".encode("utf-16")[:-1], "not text in"),
     "cut.json": ('[\n{"a": 1},\n{"a": ', "line 3: this is not valid JSON"),
     "types.jsonl": ('{"a": 1}\n{"a": "x"}', "line 2: .*Field a has incompatible types"),
-    "repeat.jsonl": ('{"a": 1}\n{"a": 1, "a": 2}', "line 2: the key `a` appears twice"),
-    "repeat.json": ('[\n{"a": 1, "a": 2}]', "line 2: the key `a` appears twice"),
+    "repeat.jsonl": ('{"a": 1}\n{"a": 1, "a": 2}', "line 2 on: the key `a` appears twice"),
+    "repeat.json": ('[\n{"a": 1, "a": 2}]', "the key `a` appears twice in the object {'a': 2}"),
     "deep.jsonl": ('{"a": 1}\n{"b": ' + "[" * 5000 + "]" * 5000 + "}", "line 2"),
-    "strings.json": ('["a"]', "line 1: the record 'a' is not an object"),
+    "strings.json": ('["a"]', "record 1: 'a' is not an object"),
+    "types.json": ('[{"a": 1}, {"a": "x"}]', "record 2: .*Field a has incompatible types"),
+    "large.jsonl": ('{"a": 0.5}\n{"a": 9007199254740993}', "does not fit its column.*Write it as text"),
+    "cases.jsonl": ('{"a": 1, "A": 2}', "differ only in case"),
+    "blank.txt": ("\n \n", "is empty"),
     "text.parquet": ("a,b", "cannot be read as Parquet"),
 }
 
@@ -96,16 +103,58 @@ BROKEN = {
 @pytest.mark.parametrize("name", BROKEN)
 def test_a_broken_file_is_named_with_its_line_and_cause(read, name):
     content, message = BROKEN[name]
-    with pytest.raises(ValueError, match=f"{name}.*{message}"):
+    with pytest.raises(SystemExit, match=f"{name}.*{message}"):
         read(name, content)
 
 
 @pytest.mark.parametrize(("name", "form"), [("a.txt", "%s"), ("a.csv", "text\n%s"), ("a.json", '[{"text": "%s"}]')])
 def test_a_row_over_the_limit_is_refused(read, monkeypatch, name, form):
-    for module in (read_text, read_json):
-        monkeypatch.setattr(module, "ROW_LIMIT", 100)
-    with pytest.raises(ValueError, match="longer than 100 characters"):
+    monkeypatch.setattr("common.read_file.ROW_LIMIT", 100)
+    with pytest.raises(SystemExit, match="longer than 100 characters"):
         read(name, form % ("x" * 101))
+
+
+@pytest.mark.parametrize("separator", [",", ";", "\t", ", "])
+def test_spaces_stay_inside_quotes_and_go_outside(read, separator):
+    lines = [["text", "label"], ['"    return x"', " 1 "], ['"say ""hi"" "', '" 0"'], ['"if x:\n    y\n"', "1"]]
+    rows = read("a.csv", "\n".join(map(separator.join, lines)))
+    assert rows.to_dict() == {"text": ["    return x", 'say "hi" ', "if x:\n    y\n"], "label": ["1", " 0", "1"]}
+
+
+@pytest.mark.parametrize("word", ["Total", "Grand total:", "Sum"])
+def test_a_last_row_that_begins_with_total_is_data(read, word):
+    assert read("a.csv", f"text,label\na,0\n{word},1\n")[-1] == {"text": word, "label": "1"}
+
+
+@pytest.mark.parametrize(
+    ("text", "encoding"),
+    [("Люди ищи", "cp1251"), ("日本語のテキスト", "shift_jis"), ("€3", "utf-8"), ("é", "utf-16-le")],
+)
+def test_a_named_encoding_is_used(read, text, encoding):
+    assert read("a.jsonl", f'\n{{"text": "{text}"}}'.encode(encoding), encoding).to_list() == [{"text": text}]
+
+
+@pytest.mark.parametrize(
+    ("encoding", "message"), [("utf-8", r"caf\\xe9\\n' is not utf-8 text"), ("utf-9", "--encoding utf-9 is unknown")]
+)
+def test_a_wrong_encoding_is_named(read, encoding, message):
+    with pytest.raises(SystemExit, match=message):
+        read("a.txt", "é\n".encode() + "café\n".encode("cp1252"), encoding)
+
+
+def test_a_file_in_two_encodings_is_not_read_in_silence(read, caplog):
+    read("a.txt", "The ferry to the café is late.\n".encode() + "Another café is open.\n".encode("cp1252"))
+    assert "is read as cp1252. If that is wrong, pass --encoding." in caplog.text
+
+
+def test_nul_characters_are_reported(read, caplog):
+    read("a.txt", "one".encode("utf-16-le"), "utf-8")
+    assert "1 rows hold NUL characters (if the file is UTF-16, pass --encoding)" in caplog.text
+
+
+def test_a_charset_that_the_data_quotes_is_not_the_files(read):
+    text = '<meta charset="windows-1252"> The café is open.'
+    assert read("a.txt", text)[0] == {"text": text}
 
 
 def test_json_keeps_its_types_and_late_keys(read):
@@ -116,6 +165,7 @@ def test_json_keeps_its_types_and_late_keys(read):
 def test_text_with_offsets_is_left_as_it_is(read):
     row = {"context": " e\u0301 a", "answers": {"text": ["a"], "answer_start": [4]}}
     assert read("a.json", json.dumps({"data": [row]})).to_list() == [row]
+    assert read("a.csv", "context,answer_start\n e\u0301 a ,4\n")[0]["context"] == " e\u0301 a "
 
 
 def test_a_corpus_keeps_its_unpaired_quotes(read):
@@ -131,19 +181,20 @@ def test_parquet_keeps_its_features(tmp_path):
 
 def test_what_is_left_out_is_counted(read, caplog):
     read("a.csv", ("Title\n" + CSV + "\n,\n").encode("cp1252"))
-    assert "5 rows; 1 rows above the header skipped; 2 blank rows dropped; not UTF-8" in caplog.text
+    assert "5 rows; 1 rows above the header skipped; 2 blank rows dropped." in caplog.text
+    assert "a.csv is read as cp1252. If that is wrong, pass --encoding." in caplog.text
 
 
 def test_an_edited_file_is_read_again(read):
     assert [read("a.txt", text)[0]["text"] for text in "ab"] == ["a", "b"]
 
 
-def test_memory_does_not_grow_with_the_file(tmp_path):
-    path = tmp_path / "a.json"
-    path.write_text(json.dumps([{"text": "word " * 4000}] * 800))
+def test_memory_does_not_grow_with_a_file_whose_encoding_is_named(tmp_path):
+    path = tmp_path / "a.jsonl"
+    path.write_text((json.dumps({"text": "word " * 1000}) + "\n") * 1600)
     tracemalloc.start()
     try:
-        assert len(read_file(path)) == 800
+        assert len(read_file(path, "utf-8")) == 1600
         assert tracemalloc.get_traced_memory()[1] < path.stat().st_size / 3
     finally:
         tracemalloc.stop()
@@ -152,9 +203,9 @@ def test_memory_does_not_grow_with_the_file(tmp_path):
 def test_columns_are_found_whatever_their_case():
     rows = Dataset.from_dict({" Label": [1], "A": [1], "a ": [1]})
     assert (find_column(rows, "label"), find_column(rows, "text", required=False)) == (" Label", None)
-    with pytest.raises(ValueError, match=r"no column `text`.*Label"):
+    with pytest.raises(SystemExit, match=r"no column `text`.*Label"):
         find_column(rows, "text")
-    with pytest.raises(ValueError, match="could each be"):
+    with pytest.raises(SystemExit, match="could each be"):
         find_column(rows, "a")
 
 
@@ -174,3 +225,21 @@ def test_a_stream_is_split_without_overlap_and_a_test_file_is_read(tmp_path):
     assert isinstance(splits["train"], IterableDataset)
     assert [[row["n"] for row in splits[name]] for name in ("train", "validation")] == [[1, 2, 3, 5, 6, 7], [0, 4]]
     assert splits["test"].to_list() == [{"text": "last"}]
+
+
+def test_the_encoding_flag_reaches_text_files_and_says_when_there_is_none(tmp_path, caplog):
+    args = SimpleNamespace(do_train=True, do_eval=False, do_predict=False)
+    (tmp_path / "a.txt").write_text("Люди ищи", encoding="cp1251")
+    rows = load_splits(DataArguments(train_file=str(tmp_path / "a.txt"), encoding="cp1251"), args)["train"]
+    assert (rows[0]["text"], caplog.text.count("no effect")) == ("Люди ищи", 0)
+    rows.to_parquet(tmp_path / "a.parquet")
+    load_splits(DataArguments(train_file=str(tmp_path / "a.parquet"), encoding="cp1251"), args)
+    assert "--encoding has no effect" in caplog.text
+
+
+def test_a_script_that_does_not_predict_says_so(tmp_path, caplog):
+    for split in ("train", "test"):
+        (tmp_path / f"{split}.txt").write_text("one")
+    args = SimpleNamespace(do_train=True, do_eval=False, do_predict=True)
+    assert list(load_splits(DataArguments(str(tmp_path)), args)) == ["train"]
+    assert "--do_predict has no effect" in caplog.text

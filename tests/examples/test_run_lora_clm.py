@@ -1,5 +1,6 @@
 import json
 import math
+import os
 import runpy
 import shutil
 import subprocess
@@ -15,6 +16,7 @@ from peft import PeftModel
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer, GemmaConfig, GemmaForCausalLM
 
+pytestmark = pytest.mark.host
 ROOT = Path(__file__).parents[2]
 TRAIN, HELD_OUT = ROOT / "examples/data/train.jsonl", ROOT / "examples/data/held_out.jsonl"
 
@@ -70,6 +72,13 @@ def test_resuming_ends_with_the_same_adapter(run):
     torch.testing.assert_close(*(load_file(folder / "adapter_model.safetensors") for folder in (whole, resumed)))
 
 
+def test_resuming_takes_true_and_false_as_typed(run):
+    flags = ["--train_file", TRAIN, "--do_train", "--max_train_samples", 2, "--logging_steps", 1]
+    first = logged_losses(run(*flags, "--resume_from_checkpoint", "False", "--max_steps", 1))
+    again = logged_losses(run(*flags, "--resume_from_checkpoint", "true", "--max_steps", 2, "--seed", 1))
+    assert (again[:1], len(again)) == (first, 2)
+
+
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
@@ -83,14 +92,14 @@ def test_resuming_ends_with_the_same_adapter(run):
     ],
 )
 def test_bad_flags_name_the_cure(run, flags, message):
-    with pytest.raises((ValueError, FileNotFoundError), match=message):
+    with pytest.raises(SystemExit, match=message):
         run("--do_train", *flags)
 
 
 @pytest.mark.parametrize("content", ["", '{"text": "a"}\n{"text": '])
 def test_a_broken_file_is_named(run, tmp_path, content):
     (tmp_path / "broken.jsonl").write_text(content)
-    with pytest.raises(ValueError, match=r"broken\.jsonl( is empty|, line 2: this is not valid JSON)"):
+    with pytest.raises(SystemExit, match=r"broken\.jsonl: (it is empty|line 2: this is not valid JSON)"):
         run("--do_train", "--train_file", tmp_path / "broken.jsonl")
 
 
@@ -99,7 +108,6 @@ def logged_losses(folder):
     return [entry["loss"] for entry in history if "loss" in entry]
 
 
-@pytest.mark.host
 @pytest.mark.parametrize("kind", ["adalora", "ia3", "llama-adapter", "vera", "ln_tuning"])
 def test_each_kind_of_adapter_saves_what_lowers_the_loss(run, model_folder, kind):
     out = run("--train_file", TRAIN, "--do_train", "--peft_type", kind, "--max_train_samples", 2)
@@ -111,7 +119,6 @@ def test_each_kind_of_adapter_saves_what_lowers_the_loss(run, model_folder, kind
     assert torch.nn.functional.cross_entropy(logits[0, :-1], row["labels"][0, 1:]) < before - 1e-4
 
 
-@pytest.mark.host
 def test_adalora_ends_at_its_target_rank(run, caplog):
     flags = ["--peft_type", "adalora", "--adalora_init_r", 6, "--adalora_target_r", 2, "--lora_rank", 3]
     out = run("--train_file", TRAIN, "--do_train", *flags, "--lora_target_modules", "q_proj", "v_proj")
@@ -121,7 +128,6 @@ def test_adalora_ends_at_its_target_rank(run, caplog):
     assert "--lora_rank has no effect with --peft_type adalora" in caplog.text
 
 
-@pytest.mark.host
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
@@ -131,7 +137,7 @@ def test_adalora_ends_at_its_target_rank(run, caplog):
     ],
 )
 def test_adalora_refuses_what_it_cannot_do(run, flags, message):
-    with pytest.raises(ValueError, match=message):
+    with pytest.raises(SystemExit, match=message):
         run("--train_file", TRAIN, "--do_train", "--peft_type", "adalora", *flags)
 
 
@@ -150,14 +156,12 @@ def chat_labels(model_folder, messages, template=TEMPLATES["plain"]):
     return tokenizer.decode([label for label in row["labels"] if label != UNLABELLED])
 
 
-@pytest.mark.host
 @pytest.mark.parametrize("template", TEMPLATES)
 def test_only_the_assistant_is_labelled(model_folder, template):
     messages = [{"role": role, "content": content} for role, content in CHAT]
     assert chat_labels(model_folder, messages, TEMPLATES[template]) == "hi</s>Olé</s>"
 
 
-@pytest.mark.host
 @pytest.mark.parametrize(
     ("messages", "message"),
     [
@@ -168,23 +172,21 @@ def test_only_the_assistant_is_labelled(model_folder, template):
     ],
 )
 def test_bad_conversations_are_refused(model_folder, messages, message):
-    with pytest.raises(ValueError, match=message):
+    with pytest.raises(SystemExit, match=message):
         chat_labels(model_folder, messages)
 
 
-@pytest.mark.host
 def test_a_chat_file_trains(run, model_folder, tmp_path):
     AutoTokenizer.from_pretrained(model_folder, chat_template=TEMPLATES["plain"]).save_pretrained(tmp_path / "chat")
     row = {"messages": [{"role": role, "content": content} for role, content in CHAT]}
     (tmp_path / "chat.json").write_text(json.dumps([row, row]))
     flags = ["--train_file", tmp_path / "chat.json", "--do_train", "--logging_steps", 1]
-    with pytest.raises(ValueError, match="no chat template"):
+    with pytest.raises(SystemExit, match="no chat template"):
         run(*flags)
     losses = logged_losses(run(*flags, "--tokenizer_name", tmp_path / "chat"))
     assert losses[-1] < losses[0]
 
 
-@pytest.mark.host
 @pytest.mark.parametrize("packing", [[], ["--dataset_concatenation"]], ids=["padded", "packed"])
 def test_gemma_in_bf16_has_a_finite_falling_loss(run, model_folder, tmp_path, packing):
     sizes = {"hidden_size": 32, "intermediate_size": 32, "head_dim": 16, "num_hidden_layers": 1, "vocab_size": 257}
@@ -211,9 +213,9 @@ def test_a_misspelt_option_and_a_missing_folder_are_named(run, capsys):
     with pytest.raises(SystemExit):
         run("--train_file", TRAIN, "--do_train", "--lora_rnak", 4)
     message = capsys.readouterr().err
-    assert "--lora_rnak 4 is not understood. Did you mean --lora_rank?" in message
+    assert "--lora_rnak 4 is not understood. Did you mean '--lora_rank'?" in message
     assert len(message.splitlines()) == 2
-    with pytest.raises(FileNotFoundError, match=r"\./models/smol is neither a folder"):
+    with pytest.raises(SystemExit, match=r"\./models/smol is neither a folder"):
         run("--train_file", TRAIN, "--do_train", "--model_name_or_path", "./models/smol")
 
 
@@ -225,3 +227,26 @@ def test_every_script_has_help(script, monkeypatch, capsys):
     with pytest.raises(SystemExit, match=r"^0$"):
         runpy.run_path(ROOT / "examples" / script, run_name="__main__")
     assert capsys.readouterr().out.startswith("usage:")
+
+
+def test_help_leads_with_the_scripts_own_flags(capsys):
+    with pytest.raises(SystemExit, match=r"^0$"):
+        run_lora_clm.main(["--help"])
+    text = capsys.readouterr().out
+    order = ["Flags of this script:", "  --lora_rank", "Model and data flags:", "  --encoding", "Training flags:"]
+    places = [text.index(part) for part in (*order, "  --learning_rate")]
+    assert places == sorted(places)
+
+
+@pytest.mark.slow
+def test_a_data_fault_under_the_launcher_is_one_message(model_folder, tmp_path):
+    (tmp_path / "bad.csv").write_text("text,label\na,1\nb, c,0\n")
+    launcher = [sys.executable, ROOT / "examples/gaudi_spawn.py", "--world_size", "2"]
+    flags = ["--model_name_or_path", model_folder, "--train_file", "bad.csv", "--do_train", "--use_cpu"]
+    command = [*launcher, ROOT / "examples/run_lora_clm.py", *flags, "--output_dir", "out"]
+    loopback = os.environ | {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
+    done = subprocess.run(command, cwd=tmp_path, env=loopback, capture_output=True, text=True, timeout=240)
+    output = done.stdout + done.stderr
+    assert done.returncode == 1, output
+    assert output.count("bad.csv: line 3: the row has 3 cells") == 1, output
+    assert "Traceback" not in output

@@ -158,7 +158,7 @@ def test_translation_reads_the_languages_that_it_is_given(run, t5, tmp_path, nes
 )
 def test_bad_input_stops_before_the_model_loads(run, t5, tmp_path, monkeypatch, script, row, flags, message):
     monkeypatch.setattr("common.models.from_pretrained", lambda *_, **__: pytest.fail("the model was loaded"))
-    with pytest.raises(ValueError, match=message):
+    with pytest.raises(SystemExit, match=message):
         run(script, t5, f"{both(write_rows(tmp_path / 'rows.jsonl', [row]))} {flags}")
 
 
@@ -208,7 +208,7 @@ def test_images_are_learned_and_classes_keep_their_numbers(run, photos, tmp_path
 
 def test_a_broken_image_is_named_before_the_model_loads(run, photos):
     (photos / "red" / "9.PNG").write_bytes(b"broken")
-    with pytest.raises(ValueError, match=r"9\.PNG cannot be read"):
+    with pytest.raises(SystemExit, match=r"9\.PNG cannot be read"):
         run(run_image_classification, "no-such-model", f"--train_dir {photos}")
 
 

@@ -2,7 +2,7 @@
 
 import json
 import math
-from threading import Event
+from unittest.mock import Mock
 
 import evaluate
 import pytest
@@ -115,7 +115,7 @@ def test_a_decoder_scores_pairs_without_its_metric(run, model_folder, caplog):
         (run_clm, "", "a,b\nx,y\n", "Pass --text_column_name"),
         (run_clm, "--block_size 1", TWO_CLASSES, "--block_size 1 leaves no room"),
         (run_clm, "--config_overrides width=3", TWO_CLASSES, "width=3 cannot be applied"),
-        (run_clm, "--do_predict", TWO_CLASSES, "nothing to predict"),
+        (run_clm, "--do_predict", TWO_CLASSES, "no --do_predict"),
         (run_mlm, "", TWO_CLASSES, "has no mask token"),
         (run_glue, "--task_name mrcp", TWO_CLASSES, "mrcp is not a GLUE task"),
         (run_glue, "", "text,kind\nx,y\n", "no column `label`"),
@@ -128,22 +128,18 @@ def test_a_decoder_scores_pairs_without_its_metric(run, model_folder, caplog):
 def test_problems_stop_the_run_before_the_model_loads(run, model_folder, tmp_path, script, flags, content, message):
     for part in (AutoConfig, AutoTokenizer):
         part.from_pretrained(model_folder).save_pretrained(tmp_path / "no_weights")
-    with pytest.raises(ValueError, match=message):
+    with pytest.raises(SystemExit, match=message):
         run(script, "no_weights", f"--train_file a.csv --do_train {flags}", {"a.csv": content, "b.csv": TWO_CLASSES})
 
 
-def test_a_hub_that_never_answers_does_not_hold_the_run_up(monkeypatch, caplog):
-    released = Event()
+def test_a_hub_that_cannot_be_reached_does_not_stop_the_run(monkeypatch, caplog):
     monkeypatch.delenv("METRICS_DIR")
-    monkeypatch.setattr(evaluate, "load", lambda *_, **__: released.wait())
-    monkeypatch.setattr(metrics, "PATIENCE_SECONDS", 0)
-    metrics.logger.setLevel("INFO")
+    monkeypatch.setattr(evaluate, "load", Mock(side_effect=ConnectionError("no route")))
     assert metrics.load_metric("accuracy") is None
-    released.set()
-    assert "the Hub gave no answer" in caplog.text
+    assert "The metric accuracy cannot be loaded (no route)" in caplog.text
 
 
 def test_a_mistyped_metrics_folder_is_an_error(monkeypatch):
     monkeypatch.setenv("METRICS_DIR", "absent")
-    with pytest.raises(NotADirectoryError, match="METRICS_DIR is absent"):
+    with pytest.raises(SystemExit, match="METRICS_DIR is absent"):
         metrics.load_metric("accuracy")
