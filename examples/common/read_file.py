@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
 
-import charset_normalizer
+import chardet
 import datasets
 import pyarrow as pa
 from pyarrow.parquet import ParquetFile
@@ -23,8 +23,10 @@ from .read_table import OFFSETS, ROW_LIMIT, Rows, table_rows
 JSON = (".json", ".jsonl", ".ndjson")
 TABLES = {".csv": ",", ".tsv": "\t"}
 SUFFIXES = (*JSON, *TABLES, ".txt", ".text", ".parquet")
-# Given its full choice, charset-normalizer takes Windows-1252 for its neighbours.
-ENCODINGS = ["ascii", "utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252"]
+# Given more one-byte encodings to choose from, chardet takes short Windows-1252 texts for them.
+ENCODINGS = ["ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"]
+BLOCK_BYTES = 4096
+SAMPLE_BLOCKS = 4  # chardet's statistics read no more than this
 BATCH_ROWS = 100
 EMPTY = "it is empty: it has no row of data. Pass a file with at least one."
 NOT_SPACE = re.compile(r"\S")
@@ -60,23 +62,32 @@ def read_file(name: str | Path, encoding: str | None = None) -> datasets.Dataset
     try:
         if suffix == ".parquet":
             return read_parquet(path)
-        return read_lines(Lines(path, encoding or find_encoding(path)), suffix)
+        encoding = encoding or find_encoding(path)
+        return read_lines(Lines(path, encoding), suffix)
     except UnicodeDecodeError as error:
         near = error.object[max(0, error.start - 20) : error.end + 20]
-        raise SystemExit(f"{path}: {near!r} is not {encoding} text. Correct the text or --encoding.") from error
+        raise SystemExit(f"{path}: {near!r} is not {encoding} text. Correct it, or pass another --encoding.") from error
     except (ValueError, OSError, RecursionError) as error:
         raise SystemExit(f"{path}: {error}") from error
 
 
 def find_encoding(path: Path) -> str:
-    # Not preemptive: a `charset=` in the data belongs to some quoted page, not to this file.
-    # With the usual 5 steps it samples so little that about one UTF-8 file in a thousand passes for Windows-1252.
-    match = charset_normalizer.from_path(path, cp_isolation=ENCODINGS, preemptive_behaviour=False, steps=100).best()
-    if match is None:
+    # A file of plain ASCII gives an empty sample, which is UTF-8 to chardet.
+    found = chardet.detect(sample(path), include_encodings=ENCODINGS, no_match_encoding=None, compat_names=False)
+    if (encoding := found["encoding"]) is None:
         raise ValueError("it is not text in UTF-8, UTF-16 or Windows-1252. Pass --encoding, or export it as UTF-8.")
-    if match.encoding not in ("ascii", "utf_8") and not match.bom:
-        logger.warning("%s is read as %s. If that is wrong, pass --encoding.", path, match.encoding)
-    return match.encoding
+    if encoding in ("cp1252", "utf-16-le", "utf-16-be"):  # neither a byte-order mark nor validity proves these
+        logger.warning("%s is read as %s. If that is wrong, pass --encoding.", path, encoding)
+    return encoding
+
+
+def sample(path: Path) -> bytes:
+    """The first blocks that are not plain ASCII, however late they come. chardet would copy a whole file."""
+    with path.open("rb") as file:
+        blocks = enumerate(iter(lambda: file.read(BLOCK_BYTES), b""))
+        # UTF-16 can be all ASCII bytes, but then it has NULs from the start.
+        telling = (block for at, block in blocks if not block.isascii() or (at == 0 and b"\0" in block))
+        return b"".join(islice(telling, SAMPLE_BLOCKS))
 
 
 def read_parquet(path: Path) -> datasets.Dataset:

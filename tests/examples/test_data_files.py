@@ -1,5 +1,6 @@
 import json
 import logging
+import random
 import tracemalloc
 from dataclasses import dataclass
 from types import SimpleNamespace
@@ -7,7 +8,7 @@ from types import SimpleNamespace
 import pytest
 from common.arguments import DataArguments
 from common.data import find_column, load_splits
-from common.read_file import read_file
+from common.read_file import BLOCK_BYTES, SAMPLE_BLOCKS, find_encoding, read_file
 from datasets import ClassLabel, Dataset, IterableDataset
 
 pytestmark = pytest.mark.host
@@ -84,8 +85,8 @@ BROKEN = {
     "excel.csv": (b"PK\x03\x04" + bytes(range(255)), "not text in UTF-8.*export it"),
     "pointer.txt": ("version https://git-lfs.github.com/spec/v1\nsize 12\n", "Git LFS pointer"),
     "rich.txt": ("{\\rtf1 words}", "rich text"),
-    "russian.txt": ("fine\nЛюди ищи".encode("cp1251"), "Pass --encoding"),
-    "cut.txt": ("one\ntwo".encode("utf-16")[:-1], "not text in"),
+    "japanese.txt": ("日本語、テキスト。".encode("shift_jis"), "Pass --encoding"),
+    "cut.txt": ("one\ntwo".encode("utf-16")[:-1], "is not utf-16 text.*--encoding"),
     "cut.json": ('[\n{"a": 1},\n{"a": ', "line 3: this is not valid JSON"),
     "types.jsonl": ('{"a": 1}\n{"a": "x"}', "line 2: .*Field a has incompatible types"),
     "repeat.jsonl": ('{"a": 1}\n{"a": 1, "a": 2}', "line 2 on: the key `a` appears twice"),
@@ -142,9 +143,67 @@ def test_a_wrong_encoding_is_named(read, encoding, message):
         read("a.txt", "é\n".encode() + "café\n".encode("cp1252"), encoding)
 
 
-def test_a_file_in_two_encodings_is_not_read_in_silence(read, caplog):
-    read("a.txt", "The ferry to the café is late.\n".encode() + "Another café is open.\n".encode("cp1252"))
+WESTERN = ["café", "Olé", "€3", "£5", "naïve", "Grüße", "¿Qué?", "ação", "Ærø", "50°C", "“Yes”", "…", "µm²", "NA"]
+WORLD = ["Люди", "日本語", "안녕", "مرحبا", "שלום", "Γειά", "😀", "gęślą", "Việt", "→"]
+ODD = ["Ã©tÃ©", "नमस्ते", "┌─┐", "\x1b[0m", "\x01", "\ufffd", "e\u0301", "+AGE-", '<meta charset="utf-16">']
+FORMS = ["%s", "%s\n", '{"text": "%s"}', 'text,label\r\n"%s",1\r\n', "A plain line.\n" * 400 + "%s\n"]
+
+
+@pytest.mark.parametrize(
+    ("encoding", "words", "forms"),
+    [
+        ("utf-8", WESTERN + WORLD + ODD, FORMS),
+        ("utf-8-sig", WESTERN + WORLD + ODD, FORMS),
+        ("utf-16", WESTERN + WORLD + ODD, FORMS),
+        ("cp1252", WESTERN, FORMS),
+        # Without a byte-order mark, one bare word is too little to go by.
+        ("utf-16-le", WESTERN + WORLD, FORMS[2:]),
+        ("utf-16-be", WESTERN + WORLD, FORMS[2:]),
+    ],
+)
+def test_short_texts_come_back_as_they_were_saved(tmp_path, encoding, words, forms):
+    path, chance = tmp_path / "a.txt", random.Random(0)
+    for _ in range(200):
+        text = chance.choice(forms) % " ".join(chance.choices(words, k=chance.randint(1, 3)))
+        path.write_bytes(text.encode(encoding))
+        assert path.read_bytes().decode(find_encoding(path)) == text
+
+
+@pytest.mark.parametrize("text", ['{"text": "€3"}', "Ã©tÃ©", "\x1b[1mbold\x1b[0m", "ID3 gustar"])
+def test_utf_8_is_read_without_a_warning(read, caplog, text):
+    assert read("a.txt", text)[0] == {"text": text}
+    assert "--encoding" not in caplog.text
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "cp1252", "utf-16-le"])
+@pytest.mark.parametrize("before", [BLOCK_BYTES - 1, BLOCK_BYTES, 3_000_000])
+def test_a_first_accent_is_found_wherever_it_is(read, encoding, before):
+    assert read("a.txt", ("a" * (before - 4) + "\ncafé au lait").encode(encoding))[1] == {"text": "café au lait"}
+
+
+@pytest.mark.parametrize("shift", range(4))
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
+def test_a_sample_may_end_inside_a_character(read, encoding, shift):
+    text = "a" * shift + "😀" * BLOCK_BYTES * SAMPLE_BLOCKS
+    assert read("a.txt", text.encode(encoding))[0] == {"text": text}
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "The ferry to the café is late.\n".encode() + "Another café is open.\n".encode("cp1252"),
+        "fine\nЛюди ищи".encode("cp1251"),
+        "Zażółć gęślą".encode("cp1250"),
+    ],
+)
+def test_mixed_and_other_encodings_are_not_read_in_silence(read, caplog, content):
+    read("a.txt", content)
     assert "is read as cp1252. If that is wrong, pass --encoding." in caplog.text
+
+
+def test_utf_8_with_a_damaged_byte_after_the_sample_is_refused(read):
+    with pytest.raises(SystemExit, match=r"caf\\xe9\\n' is not utf-8 text.*--encoding"):
+        read("a.txt", "café\n".encode() * BLOCK_BYTES + "café\n".encode("cp1252"))
 
 
 def test_nul_characters_are_reported(read, caplog):
@@ -189,12 +248,15 @@ def test_an_edited_file_is_read_again(read):
     assert [read("a.txt", text)[0]["text"] for text in "ab"] == ["a", "b"]
 
 
-def test_memory_does_not_grow_with_a_file_whose_encoding_is_named(tmp_path):
-    path = tmp_path / "a.jsonl"
-    path.write_text((json.dumps({"text": "word " * 1000}) + "\n") * 1600)
+@pytest.mark.parametrize(("word", "encoding"), [("word", "utf-8"), ("café", "utf-8"), ("café", "cp1252")])
+def test_memory_does_not_grow_with_the_file(tmp_path, word, encoding):
+    path, line = tmp_path / "a.jsonl", '{"text": "' + f"{word} " * 1000 + '"}\n'
+    path.write_text(line, encoding)
+    read_file(path)  # chardet loads its models once
+    path.write_text(line * 1600, encoding)
     tracemalloc.start()
     try:
-        assert len(read_file(path, "utf-8")) == 1600
+        assert len(read_file(path)) == 1600
         assert tracemalloc.get_traced_memory()[1] < path.stat().st_size / 3
     finally:
         tracemalloc.stop()
