@@ -25,8 +25,6 @@ TABLES = {".csv": ",", ".tsv": "\t"}
 SUFFIXES = (*JSON, *TABLES, ".txt", ".text", ".parquet")
 # Given more one-byte encodings to choose from, chardet takes short Windows-1252 texts for them.
 ENCODINGS = ["ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"]
-BLOCK_BYTES = 4096
-SAMPLE_BLOCKS = 4  # chardet's statistics read no more than this
 BATCH_ROWS = 100
 EMPTY = "it is empty: it has no row of data. Pass a file with at least one."
 NOT_SPACE = re.compile(r"\S")
@@ -72,22 +70,15 @@ def read_file(name: str | Path, encoding: str | None = None) -> datasets.Dataset
 
 
 def find_encoding(path: Path) -> str:
-    # A file of plain ASCII gives an empty sample, which is UTF-8 to chardet.
-    found = chardet.detect(sample(path), include_encodings=ENCODINGS, no_match_encoding=None, compat_names=False)
+    content = path.read_bytes()  # all of it, since the first accent may come in the last line
+    found = chardet.detect(
+        content, max_bytes=len(content) + 1, include_encodings=ENCODINGS, no_match_encoding=None, compat_names=False
+    )
     if (encoding := found["encoding"]) is None:
         raise ValueError("it is not text in UTF-8, UTF-16 or Windows-1252. Pass --encoding, or export it as UTF-8.")
     if encoding in ("cp1252", "utf-16-le", "utf-16-be"):  # neither a byte-order mark nor validity proves these
         logger.warning("%s is read as %s. If that is wrong, pass --encoding.", path, encoding)
     return encoding
-
-
-def sample(path: Path) -> bytes:
-    """The first blocks that are not plain ASCII, however late they come. chardet would copy a whole file."""
-    with path.open("rb") as file:
-        blocks = enumerate(iter(lambda: file.read(BLOCK_BYTES), b""))
-        # UTF-16 can be all ASCII bytes, but then it has NULs from the start.
-        telling = (block for at, block in blocks if not block.isascii() or (at == 0 and b"\0" in block))
-        return b"".join(islice(telling, SAMPLE_BLOCKS))
 
 
 def read_parquet(path: Path) -> datasets.Dataset:

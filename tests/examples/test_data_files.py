@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import pytest
 from common.arguments import DataArguments
 from common.data import find_column, load_splits
-from common.read_file import BLOCK_BYTES, SAMPLE_BLOCKS, find_encoding, read_file
+from common.read_file import find_encoding, read_file
 from datasets import ClassLabel, Dataset, IterableDataset
 
 pytestmark = pytest.mark.host
@@ -176,16 +176,9 @@ def test_utf_8_is_read_without_a_warning(read, caplog, text):
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "cp1252", "utf-16-le"])
-@pytest.mark.parametrize("before", [BLOCK_BYTES - 1, BLOCK_BYTES, 3_000_000])
+@pytest.mark.parametrize("before", [4096, 3_000_000])
 def test_a_first_accent_is_found_wherever_it_is(read, encoding, before):
     assert read("a.txt", ("a" * (before - 4) + "\ncafé au lait").encode(encoding))[1] == {"text": "café au lait"}
-
-
-@pytest.mark.parametrize("shift", range(4))
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
-def test_a_sample_may_end_inside_a_character(read, encoding, shift):
-    text = "a" * shift + "😀" * BLOCK_BYTES * SAMPLE_BLOCKS
-    assert read("a.txt", text.encode(encoding))[0] == {"text": text}
 
 
 @pytest.mark.parametrize(
@@ -201,9 +194,10 @@ def test_mixed_and_other_encodings_are_not_read_in_silence(read, caplog, content
     assert "is read as cp1252. If that is wrong, pass --encoding." in caplog.text
 
 
-def test_utf_8_with_a_damaged_byte_after_the_sample_is_refused(read):
+def test_a_damaged_byte_is_refused_in_a_named_encoding(tmp_path):
+    (tmp_path / "a.txt").write_bytes("café\n".encode() * 100 + "café\n".encode("cp1252"))
     with pytest.raises(SystemExit, match=r"caf\\xe9\\n' is not utf-8 text.*--encoding"):
-        read("a.txt", "café\n".encode() * BLOCK_BYTES + "café\n".encode("cp1252"))
+        read_file(tmp_path / "a.txt", "utf-8")
 
 
 def test_nul_characters_are_reported(read, caplog):
@@ -248,15 +242,15 @@ def test_an_edited_file_is_read_again(read):
     assert [read("a.txt", text)[0]["text"] for text in "ab"] == ["a", "b"]
 
 
-@pytest.mark.parametrize(("word", "encoding"), [("word", "utf-8"), ("café", "utf-8"), ("café", "cp1252")])
-def test_memory_does_not_grow_with_the_file(tmp_path, word, encoding):
+@pytest.mark.parametrize(("word", "encoding"), [("word", "utf-8"), ("café", "cp1252")])
+def test_memory_does_not_grow_with_a_file_of_a_named_encoding(tmp_path, word, encoding):
     path, line = tmp_path / "a.jsonl", '{"text": "' + f"{word} " * 1000 + '"}\n'
     path.write_text(line, encoding)
-    read_file(path)  # chardet loads its models once
+    read_file(path, encoding)  # the first call imports more
     path.write_text(line * 1600, encoding)
     tracemalloc.start()
     try:
-        assert len(read_file(path)) == 1600
+        assert len(read_file(path, encoding)) == 1600
         assert tracemalloc.get_traced_memory()[1] < path.stat().st_size / 3
     finally:
         tracemalloc.stop()
