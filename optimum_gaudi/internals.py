@@ -14,6 +14,7 @@ from types import CodeType
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed.fsdp import FullyShardedDataParallel, ShardingStrategy
 from transformers import PreTrainedConfig, PreTrainedModel, TrainingArguments
 
 from .overrides import environment, override
@@ -30,6 +31,9 @@ TESTED = {
 NAMES = {
     "accelerate.accelerator": "_is_accelerate_prepared",
     "torch.distributed.distributed_c10d": "_get_default_store",
+    "torch.distributed.fsdp._common_utils": "_fsdp_flattened _fsdp_wrapped_module",
+    "torch.distributed.fsdp._init_utils": "_handle _HYBRID_SHARD_ZERO2",
+    "torch.nn.modules.batchnorm": "_BatchNorm",
     "torch.nn.modules.module": "_modules _parameters",
     "transformers.core_model_loading": "_weight_conversions",
     "transformers.distributed.fsdp": "_is_fsdp_managed_module",
@@ -39,13 +43,10 @@ NAMES = {
     "transformers.models.auto.auto_factory": "_from_config",
     "transformers.training_args": "_process_fsdp_args _setup_devices",
 }
-FSDP1_NAMES = {
-    "torch.distributed.fsdp._common_utils": "_fsdp_flattened",
-    "torch.distributed.fsdp.fully_sharded_data_parallel": "_fsdp_wrapped_module _handle",
-}
-DEEPSPEED_NAMES = {"deepspeed.runtime.zero.partition_parameters": "ds_id ds_shape"}
+DEEPSPEED_NAMES = {"deepspeed.runtime.zero.partition_parameters": "convert_to_zero_parameters ds_id ds_shape"}
 
 FSDP1_CHILD = "_fsdp_wrapped_module"
+HYBRID_SHARD_ZERO2 = ShardingStrategy._HYBRID_SHARD_ZERO2
 BatchNorm = nn.modules.batchnorm._BatchNorm
 Checkpoint = Callable[..., object]  # as torch.utils.checkpoint.checkpoint
 
@@ -116,8 +117,17 @@ def is_fsdp1_parameter(weight: torch.Tensor) -> bool:
     return hasattr(weight, "_fsdp_flattened")
 
 
+def is_gathered(unit: FullyShardedDataParallel) -> bool:
+    return unit._handle is not None and not unit._handle.is_sharded(unit._handle.flat_param)
+
+
 def is_zero3_parameter(weight: torch.Tensor) -> bool:
     return hasattr(weight, "ds_id")
+
+
+def disable_deepspeed_op(name: str) -> None:
+    check_names({"deepspeed.ops": "__compatible_ops__"})
+    resolve_name("deepspeed.ops:__compatible_ops__")[name] = False
 
 
 def whole_shape(tensor: torch.Tensor) -> torch.Size:

@@ -18,7 +18,7 @@ from torch.distributed.fsdp import (
 from torch.distributed.fsdp.wrap import CustomPolicy
 
 from .. import ranks
-from ..internals import FSDP1_NAMES, check_names
+from ..internals import HYBRID_SHARD_ZERO2, is_gathered
 from ..loading.host_memory import untouched_zeros
 from ..structure import has_adapters, replace_tensors, unique_tensors
 from .fsdp import Fsdp
@@ -29,7 +29,7 @@ _STRATEGIES = {
     (False, True): ShardingStrategy.FULL_SHARD,
     (False, False): ShardingStrategy.SHARD_GRAD_OP,
     (True, True): ShardingStrategy.HYBRID_SHARD,
-    (True, False): ShardingStrategy._HYBRID_SHARD_ZERO2,
+    (True, False): HYBRID_SHARD_ZERO2,
 }
 
 
@@ -46,7 +46,6 @@ class Fsdp1(Fsdp):
     _wrappers: Sequence[FullyShardedDataParallel] = ()
 
     def shard(self, model: nn.Module, dtypes: dict[str, torch.dtype]) -> nn.Module:
-        check_names(FSDP1_NAMES)
         device, options, tensors = self.device.torch_device, self.options, unique_tensors(model)
         whole = self.kept_whole(model) | self._unflattenable(model, dtypes)
         replace_tensors(
@@ -104,10 +103,9 @@ class Fsdp1(Fsdp):
 
     def reshard(self, model: nn.Module) -> None:
         # Only a backward pass, or leaving this context, puts a unit's parameters back.
-        for unit in self._wrappers:
-            if unit._handle is not None and not unit._handle.is_sharded(unit._handle.flat_param):
-                with FullyShardedDataParallel.summon_full_params(unit, recurse=False, writeback=False):
-                    pass
+        for unit in filter(is_gathered, self._wrappers):
+            with FullyShardedDataParallel.summon_full_params(unit, recurse=False, writeback=False):
+                pass
 
 
 def _with_root_weights(

@@ -9,7 +9,7 @@ from torch import nn
 
 from .. import ranks
 from ..devices.base import Device
-from ..internals import DEEPSPEED_NAMES, check_names, is_zero3_parameter, whole_shape
+from ..internals import DEEPSPEED_NAMES, check_names, disable_deepspeed_op, is_zero3_parameter, whole_shape
 from ..loading.host_memory import releasing_freed_memory
 from ..loading.transfer import agree_on_model, warn_of_private_copies
 from ..settings import LayoutSettings
@@ -32,7 +32,7 @@ def connect_on_cpu() -> None:
     import deepspeed
 
     # DeepSpeed 0.20 compiles this optional speed-up on first use, and an interrupted build hangs every later run.
-    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+    disable_deepspeed_op("deepspeed_shm_comm")
     deepspeed.init_distributed("gloo")
 
 

@@ -120,7 +120,7 @@ class GaudiTrainerMixin(_Trainer):
         return model, loader
 
     def _run_epoch(self, model: nn.Module, epoch: int, train_dataloader: Loader, **keywords: Any) -> None:  # type: ignore[override]
-        with self._gaudi.epoch(self, train_dataloader):
+        with self._gaudi.run.epoch(train_dataloader):
             super()._run_epoch(model=model, epoch=epoch, train_dataloader=train_dataloader, **keywords)
 
     def get_resumed_dataloader(self, dataloader: Loader, num_batches: int) -> Loader:
@@ -157,8 +157,9 @@ class GaudiTrainerMixin(_Trainer):
         return self._gaudi.layout.clip_gradients(0, stock) if grad_norm is None else stock()
 
     def _maybe_log_save_evaluate(self, *positional: Any, **keywords: Any) -> None:
-        with self._gaudi.between_steps(self):
+        with self._gaudi.run.between_steps():
             super()._maybe_log_save_evaluate(*positional, **keywords)
+        self._gaudi.preemption.exit_if_due()
 
     def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
         """As stock's, with rates and memory added. During training, with a `start_time`, call it on every rank."""

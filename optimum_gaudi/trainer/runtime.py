@@ -5,12 +5,9 @@ may change both between calls, and a trainer that is deleted is freed at once.
 """
 
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
-from dataclasses import dataclass, field
-from functools import partial
+from contextlib import contextmanager, nullcontext
 from typing import TYPE_CHECKING, cast
 
-import torch
 from torch import nn
 from transformers import PreTrainedModel, TrainerCallback, TrainingArguments
 
@@ -28,24 +25,14 @@ from ..settings.resolve import device_settings
 from ..training_args import GaudiArgumentsMixin
 from . import upstream
 from .compilation import compiling
-from .events import Preemption, ShapeWatch, Trace
-from .metrics import Throughput
 from .prepare import Prepared, prepare
+from .training import TrainingRun
+from .watchers import Preemption, Trace
 
 if TYPE_CHECKING:
     from .mixin import GaudiTrainerMixin
 
-
-@dataclass
-class TrainingRun:
-    """What lives for one call of `train`."""
-
-    batches: BatchPipeline
-    throughput: Throughput
-    trace: Trace
-    shapes: ShapeWatch
-    filters_nan: bool
-    until_epoch_end: ExitStack = field(default_factory=ExitStack)
+_GENERATING = "each generated token has a new shape"  # so neither buckets nor recorded graphs are of use
 
 
 class Runtime:
@@ -99,13 +86,8 @@ class Runtime:
         self.layout.after_optimizer(_trained(trainer.model), args.max_grad_norm)
         self.batches = self._new_pipeline(trainer)
         self.batches.prove_for_training()
-        self.training = TrainingRun(
-            self.batches,
-            Throughput(self.device, args.throughput_warmup_steps, args.adjust_throughput, trainer.get_tp_size()),
-            self._trace(args, "train", args.profiling_warmup_steps, args.profiling_steps),
-            ShapeWatch(self.device),
-            args.logging_nan_inf_filter,
-        )
+        trace = self._trace(args, "train", args.profiling_warmup_steps, args.profiling_steps)
+        self.training = TrainingRun(trainer, self.batches, trace)
 
     @property
     def run(self) -> TrainingRun:
@@ -114,18 +96,6 @@ class Runtime:
             raise RuntimeError("This method is a part of `train`, and needs the set-up of `_prepare_for_training`.")
         return self.training
 
-    @contextmanager
-    def epoch(self, trainer: "GaudiTrainerMixin", loader: object) -> Iterator[None]:
-        self.run.filters_nan = trainer.args.logging_nan_inf_filter
-        with (
-            upstream.around_training_step(trainer, partial(self._micro_batch, trainer)),
-            upstream.nan_filter(trainer, False),
-            compiling(CompileSettings.read(trainer.args)),
-            self.device.keep_on_host(loader),
-            self.run.until_epoch_end,
-        ):
-            yield
-
     def begin_step(self, batches: list[object]) -> list[object]:
         """They stay on the host to be reshaped, unless a subclass's own step expects them on the device."""
         if self.training is not None:
@@ -133,39 +103,6 @@ class Runtime:
         if self.batches is None or self.batches.disabled_reason:
             return [self.device.to_device(batch) for batch in batches]
         return batches
-
-    def _micro_batch(
-        self,
-        trainer: "GaudiTrainerMixin",
-        training_step: Callable[..., torch.Tensor],
-        model: nn.Module,
-        inputs: object,
-        num_items_in_batch: object = None,
-    ) -> torch.Tensor:
-        """Stock's loop keeps the user's batch, and counts its tokens. Only the model sees the reshaped one."""
-        run, fp8 = self.run, self.prepare(trainer).fp8
-        step = run.batches.training_step(inputs, upstream.train_batch_size(trainer))
-        run.shapes.note(step.inputs)
-        uncompiled = trainer.args.compile_from_sec_iteration and upstream.in_first_step(trainer)
-        with (
-            fp8.micro_batch() if fp8 else nullcontext(),
-            torch.compiler.set_stance("force_eager") if uncompiled else nullcontext(),
-            nullcontext() if run.batches.disabled_reason else self.device.training(step.inputs),
-            step.context,
-        ):
-            loss = training_step(model, run.batches.on_device(step.inputs), num_items_in_batch)
-        if trainer.accelerator.sync_gradients:
-            self.layout.finish_gradients()
-        self.device.mark_step()
-        return torch.where(loss.isfinite(), loss, upstream.recent_loss(trainer)) if run.filters_nan else loss
-
-    @contextmanager
-    def between_steps(self, trainer: "GaudiTrainerMixin") -> Iterator[None]:
-        """Spans stock's logging, evaluation and saving."""
-        busy = trainer.control.should_log or trainer.control.should_evaluate or trainer.control.should_save
-        with self.run.throughput.pause() if busy else nullcontext(), upstream.nan_filter(trainer, self.run.filters_nan):
-            yield
-        self.preemption.exit_if_due()
 
     def end_training(self) -> None:
         self.training = None
@@ -184,15 +121,13 @@ class Runtime:
         if self.batches is None or self.batches.model is not model:
             self.batches = self._new_pipeline(trainer)
         self.batches.begin_loop()
-        generating = (
-            "each generated token has a new shape" if getattr(trainer.args, "predict_with_generate", False) else None
-        )
+        generating = getattr(trainer.args, "predict_with_generate", False)
         padding = self.batches.buckets is not None and not generating
         with (
             override(self, "pads_predictions", padding),
             self.device.keep_on_host(loader) if padding else nullcontext(),
             compiling(CompileSettings.read(trainer.args)),
-            self.device.evaluating(model, self.layout.no_replay_reason or generating),
+            self.device.evaluating(model, self.layout.no_replay_reason or (_GENERATING if generating else None)),
         ):
             yield
         self.layout.reshard(model)
@@ -204,7 +139,7 @@ class Runtime:
             output = self.batches.prediction(inputs, trainer.args.eval_batch_size, trainer.label_names, stock)
         else:
             output = stock(inputs)
-        self.device.mark_step()  # keeps stock's growing lists of results, whose shapes change, out of the model's graph
+        self.device.mark_step()  # see `on_prediction_step`
         return output
 
 
@@ -228,7 +163,9 @@ class RuntimeEvents(TrainerCallback):
             run.trace.finish(args.output_dir)
 
     def on_prediction_step(self, args: TrainingArguments, *_: object, **__: object) -> None:
-        self.runtime.device.mark_step()  # and keeps them out of the next batch's graph
+        # Stock has just appended to its results, in a new shape each time. On a lazy device, a mark before and one
+        # after keep that out of the model's graph.
+        self.runtime.device.mark_step()
         self.runtime.evaluation_trace.after_step(args.output_dir)
 
 
