@@ -7,9 +7,11 @@ import inspect
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager
 from functools import cache
+from importlib.machinery import SourceFileLoader
 from importlib.metadata import version
 from pkgutil import resolve_name
 from types import CodeType
+from typing import cast
 
 import torch
 import torch.distributed as dist
@@ -77,9 +79,11 @@ def _names_used_in(module: str) -> set[object]:
                 yield from walk(constant)
 
     try:
-        return set(walk(resolve_name(f"{module}:").__loader__.get_code(module)))
+        path = resolve_name(f"{module}:__file__")
     except ModuleNotFoundError:
         return set()
+    # Not the module's own loader, which an import hook may have replaced.
+    return set(walk(cast(CodeType, SourceFileLoader(module, path).get_code(module))))
 
 
 # torch, accelerate and DeepSpeed

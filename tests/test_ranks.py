@@ -1,0 +1,39 @@
+"""Ranks that reach different calls get an error that names both, instead of each other's values."""
+
+import pytest
+import torch.distributed as dist
+
+from optimum_gaudi import ranks
+
+from .support.ranks import on_ranks
+
+pytestmark = pytest.mark.host
+
+
+def _error_of(action):
+    try:
+        action()
+    except ranks.RankError as error:
+        return str(error)
+
+
+def _agree_then_disagree():
+    dist.init_process_group("gloo")
+    agreed = ranks.all_gather_json("ranks", ranks.rank()), ranks.broadcast_json("first", ranks.rank() + 7)
+    return agreed, _error_of(lambda: ranks.all_gather_json("odd one" if ranks.rank() == 1 else "usual", None))
+
+
+def test_every_rank_names_both_calls():
+    for agreed, error in on_ranks(3, _agree_then_disagree):
+        assert agreed == ([0, 1, 2], 7)
+        assert "'odd one'" in error and "'usual'" in error and "on every rank" in error
+
+
+def _save_on_one_rank_only(job):
+    trainer = job.trainer()
+    return _error_of(trainer.save_model if ranks.rank() == 0 else trainer.evaluate)
+
+
+def test_a_script_that_saves_on_one_rank_is_told(job):
+    for error in on_ranks(2, _save_on_one_rank_only, job(fsdp=True)):
+        assert "'save_model'" in error and "'preparing the model'" in error
