@@ -60,17 +60,15 @@ class _SummedLoss(torch.autograd.Function):
     ) -> torch.Tensor:
         dtype, wanted = compute_dtype(hidden), ctx.needs_input_grad[:3]
         rows = max(_CHUNK_ELEMENTS.get(hidden.device.type, _ACCELERATOR_CHUNK_ELEMENTS) // len(weight), 1)
-        head: list[Any] = [
-            w if w is None else w.detach().to(dtype).requires_grad_(on)
-            for w, on in zip((weight, bias), wanted[1:], strict=True)
-        ]
+        weight = weight.detach().to(dtype).requires_grad_(wanted[1])
+        bias = None if bias is None else bias.detach().to(dtype).requires_grad_(wanted[2])
         total = hidden.new_zeros((), dtype=torch.float32)
-        trained = [tensor for tensor in head if tensor is not None and tensor.requires_grad]
+        trained = [tensor for tensor in (weight, bias) if tensor is not None and tensor.requires_grad]
         by_chunk, summed = [], [torch.zeros_like(tensor, dtype=torch.float32) for tensor in trained]
         for chunk, labels in zip(hidden.detach().split(rows), targets.split(rows), strict=True):
             with torch.enable_grad():
                 chunk = chunk.to(dtype).requires_grad_()
-                logits = rule(nn.functional.linear(chunk, *head)).float()
+                logits = rule(nn.functional.linear(chunk, weight, bias)).float()
                 loss = nn.functional.cross_entropy(logits, labels, ignore_index=IGNORED, reduction="sum")
             del logits
             total += loss.detach()

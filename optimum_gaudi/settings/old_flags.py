@@ -3,21 +3,23 @@
 import os
 from collections.abc import Callable
 from dataclasses import dataclass, field, make_dataclass
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 from transformers import TrainingArguments
 
 from ..messages import warn_rank_zero
 from .files import read_settings
 
+T = TypeVar("T")
+
 
 @dataclass(frozen=True)
-class Flag:
+class Flag(Generic[T]):
     name: str
-    kind: type
+    kind: type[T]
     outcome: str
-    apply: Callable[[TrainingArguments, Any], None] | None = None  # takes the value; with none, the outcome is said
-    refused: Callable[[Any], bool] = lambda value: False
+    apply: Callable[[TrainingArguments, T], None] | None = None  # takes the value; with none, the outcome is said
+    refused: Callable[[T], bool] = lambda value: False
 
 
 def _set(args: TrainingArguments, old: str, new: str, value: object) -> None:
@@ -29,26 +31,26 @@ def _set(args: TrainingArguments, old: str, new: str, value: object) -> None:
     setattr(args, new, value)
 
 
-def _renamed(old: str, kind: type, new: str) -> Flag:
+def _renamed(old: str, kind: type[T], new: str) -> Flag[T]:
     return Flag(old, kind, f"Becomes `{new}`.", lambda args, value: _set(args, old, new, value) if value else None)
 
 
-def _switch_for(old: str, new: str, choice: str) -> Flag:
+def _switch_for(old: str, new: str, choice: str) -> Flag[bool]:
     return Flag(old, bool, f"Sets `{new}`.", lambda args, on: _set(args, old, new, choice) if on else None)
 
 
-def _exported(old: str, variable: str) -> Flag:
+def _exported(old: str, variable: str) -> Flag[str]:
     return Flag(old, str, f"Sets `{variable}`.", lambda args, value: os.environ.update({variable: os.fspath(value)}))
 
 
-def _in_fsdp_config(old: str, kind: type) -> Flag:
+def _in_fsdp_config(old: str, kind: type[T]) -> Flag[T]:
     def apply(args: TrainingArguments, value: object) -> None:
         args.fsdp_config = read_settings(args.fsdp_config, "fsdp_config") | {old.removeprefix("fsdp_"): value}
 
     return Flag(old, kind, "Goes into `fsdp_config`.", apply)
 
 
-def _in_hub_model_id(old: str, outcome: str) -> Flag:
+def _in_hub_model_id(old: str, outcome: str) -> Flag[str]:
     def apply(args: TrainingArguments, value: str) -> None:
         organization, name = (getattr(args, f"push_to_hub_{part}") for part in ("organization", "model_id"))
         name = name or os.path.basename(os.path.abspath(args.output_dir or "trainer_output"))
@@ -57,7 +59,7 @@ def _in_hub_model_id(old: str, outcome: str) -> Flag:
     return Flag(old, str, outcome, apply)
 
 
-def _refused(old: str, kind: type, when: Callable[[Any], bool], outcome: str) -> Flag:
+def _refused(old: str, kind: type[T], when: Callable[[T], bool], outcome: str) -> Flag[T]:
     return Flag(old, kind, outcome, refused=when)
 
 
@@ -76,7 +78,7 @@ def _include_inputs(args: TrainingArguments, on: bool) -> None:
 
 
 _AUTOCAST = "Not needed: mixed precision is always torch's autocast."
-FLAGS = (
+FLAGS: tuple[Flag[Any], ...] = (
     Flag("warmup_ratio", float, "Becomes `warmup_steps`, as a fraction.", _warmup_ratio),
     _renamed("evaluation_strategy", str, "eval_strategy"),
     _exported("logging_dir", "TENSORBOARD_LOGGING_DIR"),
@@ -131,7 +133,7 @@ FLAGS = (
 )
 
 
-def _field(flag: Flag) -> tuple[str, object, object]:
+def _field(flag: Flag[T]) -> tuple[str, object, object]:
     bare = {"nargs": "?", "const": True} if flag.kind is bool else {}
     return flag.name, flag.kind | None, field(default=None, repr=False, metadata={"help": flag.outcome, **bare})
 

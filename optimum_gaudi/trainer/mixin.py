@@ -208,6 +208,5 @@ class GaudiTrainerMixin(_Trainer):
 
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
         if checkpoint is not None:
-            Checkpointer(self).load_optimizer(
-                Path(checkpoint), partial(super()._load_optimizer_and_scheduler, checkpoint)
-            )
+            stock = partial(super()._load_optimizer_and_scheduler, checkpoint)
+            Checkpointer(self).load_optimizer(Path(checkpoint), stock)
