@@ -1,3 +1,5 @@
+from contextlib import closing
+
 import pytest
 
 
@@ -16,3 +18,13 @@ def job(tmp_path_factory):
         return Job(kind, folders[key], lora, args)
 
     return make
+
+
+@pytest.fixture(scope="module")
+def on_layout(pytestconfig):
+    """Runs a job on ranks that the file's tests share: `on_layout("fsdp2", train, job())` gives each rank's result."""
+    from .support.layouts import Launches
+
+    # A rank holds its card for as long as it lives.
+    with closing(Launches(keep=pytestconfig.getoption("--device") != "hpu")) as launches:
+        yield launches.run

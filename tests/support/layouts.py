@@ -1,8 +1,12 @@
 """The ways to spread a job over ranks: the number of ranks, and the arguments."""
 
+from dataclasses import replace
 from importlib.util import find_spec
 
 import pytest
+
+from .ranks import Ranks, on_ranks
+from .runs import leaving_no_state
 
 
 def zero(stage, **settings):
@@ -29,3 +33,33 @@ def layout(name):
     if name.startswith("zero") and find_spec("deepspeed") is None:
         pytest.skip("deepspeed is not installed")
     return LAYOUTS[name]
+
+
+def _leaving_no_state(function, *args, **kwargs):
+    with leaving_no_state():
+        return function(*args, **kwargs)
+
+
+class Launches:
+    """Keeps the ranks of each layout for the next job, since a process's first job costs twice as much as a later one.
+
+    Without `keep`, every job gets new ranks.
+    """
+
+    def __init__(self, keep):
+        self.keep, self.running = keep, {}
+
+    def run(self, name, function, job, *args, count=None, **kwargs):
+        """`function(job, ...)` on each rank of a layout. The job's own arguments win over the layout's."""
+        usual_count, settings = layout(name)
+        count, job = count or usual_count, replace(job, args=settings | job.args)
+        if not self.keep:
+            return on_ranks(count, function, job, *args, **kwargs)
+        key = count, (name if "deepspeed" in settings else None)  # DeepSpeed changes its process for good
+        if key not in self.running or not self.running[key].processes:
+            self.running[key] = Ranks(count)
+        return self.running[key].run(_leaving_no_state, function, job, *args, **kwargs)
+
+    def close(self):
+        for ranks in self.running.values():
+            ranks.close()

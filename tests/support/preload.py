@@ -1,17 +1,34 @@
 """What every test rank would otherwise import for itself."""
 
 import gc
+from contextlib import suppress
 from importlib import import_module
-from importlib.util import find_spec
 
-from transformers.conversion_mapping import get_checkpoint_conversion_mapping
+MODULES = ("tests.support.layouts", "peft", "torch._dynamo", "torch._inductor.compile_fx", "deepspeed", "datasets")
+# What the libraries import during a first run. Not every version has each of them.
+LATE_MODULES = (
+    "peft.utils.transformers_weight_conversion",
+    "torch.profiler._cupti_monitor",
+    "torch.utils.cpp_extension",
+    "deepspeed.module_inject.auto_ep_layer",
+    "deepspeed.runtime.zero.stage3",
+)
 
-from .models import KINDS
 
-for module in ("tests.support.runs", "peft", "torch._dynamo", "torch._inductor.compile_fx", "deepspeed", "datasets"):
-    if find_spec(module):
-        import_module(module)
-for model_type in {entry[1] for entry in KINDS.values()} - {None}:
-    import_module(f"transformers.models.{model_type}.modeling_{model_type}")
-get_checkpoint_conversion_mapping("llama")  # the first call compiles a thousand patterns
+def preload():
+    from transformers.conversion_mapping import get_checkpoint_conversion_mapping
+
+    from .models import KINDS
+
+    for module in (*MODULES, *LATE_MODULES):
+        with suppress(ImportError):
+            import_module(module)
+    for model_type in {entry[1] for entry in KINDS.values()} - {None}:
+        import_module(f"transformers.models.{model_type}.modeling_{model_type}")
+    get_checkpoint_conversion_mapping("llama")  # the first call compiles a thousand patterns
+
+
+gc.disable()  # imports make millions of objects and little garbage
+preload()
 gc.freeze()  # each trainer collects garbage, which would copy all these objects into the forked rank
+gc.enable()

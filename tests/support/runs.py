@@ -1,18 +1,22 @@
 """One short training job, which stock Trainer (the oracle) and ours can both run."""
 
+import copy
+import gc
 import os
+import shutil
 import tempfile
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 
 import torch
 import transformers as hf
 from accelerate.state import AcceleratorState, GradientState
+from torch.distributed.tensor import DTensor
 
 import optimum_gaudi
 from optimum_gaudi import GaudiSeq2SeqTrainer, GaudiSeq2SeqTrainingArguments, GaudiTrainer, GaudiTrainingArguments
-from optimum_gaudi.sharding import pretrained
-from optimum_gaudi.sharding.pieces import local
 
+from .internals import forget_loading_plan
 from .models import KINDS, Regressor, add_lora, collate, examples
 
 GLOBAL_BATCH = 6
@@ -31,7 +35,21 @@ DEFAULTS = {
 def forget_earlier_runs():
     AcceleratorState._reset_state(reset_partial_state=True)
     GradientState._reset_state()
-    pretrained.announce(None)
+    forget_loading_plan()
+
+
+@contextmanager
+def leaving_no_state():
+    """accelerate and the arguments keep state per process; no test may see another's."""
+    environment = dict(os.environ)
+    try:
+        yield
+    finally:
+        forget_earlier_runs()
+        os.environ.clear()
+        os.environ.update(environment)
+        gc.collect()
+        gc.freeze()  # each trainer collects garbage, which would walk all that this run imported
 
 
 @dataclass
@@ -44,6 +62,13 @@ class Job:
 
     def but(self, **args):
         return replace(self, args=self.args | args)
+
+    def saving(self, folder, **args):
+        return self.but(**{"output_dir": str(folder), "save_strategy": "steps", "save_steps": 2} | args)
+
+    @property
+    def weights_file(self):
+        return "adapter_model.safetensors" if self.lora else "model.safetensors"
 
     def arguments(self, stock=False):
         if self.kind == "t5":
@@ -85,9 +110,15 @@ class Result:
     local_share: float  # of the model's weights that this rank holds
 
 
+def values_held(tensor):
+    """How many of a tensor's values this rank stores."""
+    tensor = getattr(tensor, "ds_tensor", tensor).detach()
+    return (tensor.to_local() if isinstance(tensor, DTensor) else tensor).numel()
+
+
 def result_of(trainer, total):
     steps = [entry for entry in trainer.state.log_history if "loss" in entry]
-    held = sum(local(getattr(weight, "ds_tensor", weight)).numel() for weight in trainer.model.parameters())
+    held = sum(map(values_held, trainer.model.parameters()))
     return Result([step["loss"] for step in steps], [step["grad_norm"] for step in steps], held / total)
 
 
@@ -100,11 +131,22 @@ def train(job, stock=False, resume=None, save=None, **keywords):
     return result_of(trainer, total)
 
 
-def oracle(job, **keywords):
-    """Stock Trainer on the CPU, in this process."""
-    result = train(job, stock=True, **keywords)
+_oracles = {}  # for each job: its result, and the folder with its weights
+
+
+def oracle(job, save=None, **keywords):
+    """Stock Trainer on the CPU, in this process. A job that has no other input or output runs only once."""
+    if keywords or "output_dir" in job.args:
+        result = train(job, stock=True, save=save, **keywords)
+    else:
+        if (key := repr(job)) not in _oracles:
+            folder = tempfile.TemporaryDirectory()
+            _oracles[key] = train(job, stock=True, save=folder.name), folder
+        result, folder = _oracles[key]
+        if save:
+            shutil.copytree(folder.name, save, dirs_exist_ok=True)
     forget_earlier_runs()
-    return result
+    return copy.deepcopy(result)
 
 
 def assert_same_run(ours, theirs, tolerance=1e-5):
