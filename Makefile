@@ -8,7 +8,7 @@ export PATH := $(abspath $(BIN)):$(PATH)
 GAUDI = $(shell $(PYTHON) -c "import importlib.util as u; print('yes' if u.find_spec('habana_frameworks') else '')")
 TORCH ?= torch==2.13.0
 
-.PHONY: setup demo lint test test-slow test-lowest test-hpu coverage-hpu sweep bench test-commands test-xla docs
+.PHONY: setup demo lint test test-slow test-lowest test-hpu coverage coverage-hpu sweep bench test-commands test-xla docs
 
 setup: $(READY)
 
@@ -27,12 +27,12 @@ lint: $(READY)
 	$(BIN)/mypy
 
 test: $(READY)
-	$(BIN)/pytest --numprocesses 2 --device cpu
-	$(BIN)/pytest --numprocesses 2 --device sim
+	$(BIN)/pytest --numprocesses 2 --durations=20 --device cpu
+	$(BIN)/pytest --numprocesses 2 --durations=20 --device sim
 
 test-slow: $(READY)
-	$(BIN)/pytest -m slow --device cpu
-	$(BIN)/pytest -m slow --device sim
+	$(BIN)/pytest --numprocesses 2 --durations=20 -m slow --device cpu
+	$(BIN)/pytest --numprocesses 2 --durations=20 -m slow --device sim
 
 test-hpu: $(READY)
 	$(BIN)/pytest --device hpu
@@ -54,6 +54,15 @@ DATA ?= examples/data/train.jsonl
 bench: $(READY)
 	$(BIN)/pip install --quiet matplotlib
 	$(BIN)/python benchmarks/work.py $(DATA) --chart out/work.svg
+
+# The quick tests, with their ranks and subprocesses: these variables make every Python process measure itself.
+MEASURED = COVERAGE_PROCESS_START=$(abspath pyproject.toml) COVERAGE_FILE=$(abspath .coverage)
+coverage: $(READY)
+	$(BIN)/coverage erase
+	$(MEASURED) $(BIN)/pytest --numprocesses 2 --device cpu
+	$(MEASURED) $(BIN)/pytest --numprocesses 2 --device sim
+	$(BIN)/coverage combine --quiet
+	$(BIN)/coverage report --skip-covered
 
 coverage-hpu: $(READY)
 	$(BIN)/pytest --device sim tests/devices tests/compat/test_gaudi_config.py --cov=optimum_gaudi --cov-report=

@@ -26,6 +26,7 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    gc.disable()  # until the tests are collected: imports make millions of objects and little garbage
     device, config.unavailable = config.getoption("--device"), None
     if device == "xla":
         os.environ |= XLA_ON_CPU
@@ -54,34 +55,24 @@ def pytest_configure(config):
 
 def pytest_collection_finish():
     gc.freeze()  # each trainer collects garbage, which would otherwise walk all that the imports made
-
-
-def _repeats_a_costly_launch(item, device):
-    """ZeRO-1 takes ZeRO-2's path, and the simulator's quick run keeps one kind of job per costly layout."""
-    params = getattr(getattr(item, "callspec", None), "params", {})
-    costly = device == "sim" and params.get("name") in ("zero2", "zero3", "2x2")
-    return params.get("name") == "zero1" or (costly and params.get("lora") is not True)
+    gc.enable()
 
 
 def pytest_collection_modifyitems(config, items):
     device = config.getoption("--device")
-    for item in items:
-        if _repeats_a_costly_launch(item, device):
-            item.add_marker(pytest.mark.slow)
     unfit = {"cpu": {"hpu", "simulator"}, "sim": {"host"}, "hpu": {"host", "simulator"}, "xla": set()}[device]
     marks = [{mark.name for mark in item.iter_markers()} for item in items]
     items[:] = [i for i, m in zip(items, marks, strict=True) if not unfit & m and ("xla" in m) == (device == "xla")]
+    for item in items if device == "sim" else ():
+        if not any(map(item.get_closest_marker, ("hpu", "simulator", "sim"))):
+            item.add_marker(pytest.mark.slow)  # the quick pass on the CPU has run it
     for item in items if config.unavailable else ():
         item.add_marker(pytest.mark.skip(reason=config.unavailable))
 
 
 @pytest.fixture(autouse=True)
 def _fresh_process_state():
-    """accelerate and the arguments keep state per process; no test may see another's."""
-    environment = dict(os.environ)
-    yield
-    from tests.support.runs import forget_earlier_runs
+    from tests.support.runs import leaving_no_state
 
-    forget_earlier_runs()
-    os.environ.clear()
-    os.environ.update(environment)
+    with leaving_no_state():
+        yield
