@@ -1,39 +1,44 @@
 import shutil
 import time
 from dataclasses import replace
+from threading import Thread
 
 import pytest
 import torch
 import transformers as hf
 
-from optimum_gaudi import GaudiTrainer, get_fsdp_training_args, ranks
+from optimum_gaudi import GaudiTrainer, get_fsdp_training_args
 from optimum_gaudi.sharding.options import FsdpOptions
 
-from ..support.ranks import RanksFailed, on_ranks
+from ..support.internals import remind_waiting_ranks_after
+from ..support.marks import slow
+from ..support.observe import messages
+from ..support.ranks import RanksFailed, on_ranks, rank
 from ..support.runs import assert_same_files, assert_same_run, oracle, result_of, train
 
 
-@pytest.mark.parametrize("fsdp", [False, True], ids=["ddp", "fsdp"])
+@pytest.mark.parametrize("name", ["ddp", "fsdp2"])
 @pytest.mark.parametrize(
     ("kind", "lora"),
-    [("llama", False), ("llama", True), ("bert", False), ("t5", False), ("vit", False), ("module", False)],
+    [slow("llama", False), ("llama", True), slow("bert", False), ("t5", False), slow("vit", False), ("module", False)],
 )
-def test_two_ranks_equal_one_process(job, tmp_path, kind, lora, fsdp):
-    expected = oracle(job(kind, lora), save=tmp_path / "stock")
-    for result in on_ranks(2, train, job(kind, lora, fsdp=fsdp), save=tmp_path / "ours"):
+def test_two_ranks_equal_one_process(job, on_layout, tmp_path, kind, lora, name):
+    run = job(kind, lora)
+    expected = oracle(run, save=tmp_path / "stock")
+    for result in on_layout(name, train, run, save=tmp_path / "ours"):
         assert_same_run(result, expected)
-        assert result.local_share < 0.65 if fsdp else result.local_share == 1
-    assert_same_files(tmp_path / "ours", tmp_path / "stock", f"{'adapter_' * lora}model.safetensors")
+        assert result.local_share == 1 if name == "ddp" else result.local_share < 0.65
+    assert_same_files(tmp_path / "ours", tmp_path / "stock", run.weights_file)
 
 
 def _train_from_own_folder(job, bare_folder):
-    return train(replace(job, folder=bare_folder) if ranks.rank() else job)
+    return train(replace(job, folder=bare_folder) if rank() else job)
 
 
-@pytest.mark.parametrize("lora", [False, True])
-def test_rank_one_needs_only_the_config(job, tmp_path, lora):
+@pytest.mark.parametrize("lora", [slow(False), True])
+def test_rank_one_needs_only_the_config(job, on_layout, tmp_path, lora):
     shutil.copy(f"{job().folder}/config.json", tmp_path)
-    for result in on_ranks(2, _train_from_own_folder, job(lora=lora, fsdp=True), str(tmp_path)):
+    for result in on_layout("fsdp2", _train_from_own_folder, job(lora=lora), str(tmp_path)):
         assert_same_run(result, oracle(job(lora=lora)))
 
 
@@ -44,13 +49,16 @@ def _evaluate_train_predict(job, stock=False):
     return before, result_of(trainer, 1), trainer.predict(trainer.eval_dataset[:7]).predictions
 
 
-@pytest.mark.parametrize("fsdp", [False, True], ids=["ddp", "fsdp"])
+GENERATING = {"predict_with_generate": True, "generation_max_length": 5}
+
+
 @pytest.mark.parametrize(
-    ("kind", "args"), [("bert", {}), ("t5", {"predict_with_generate": True, "generation_max_length": 5})]
+    ("name", "kind", "args"),
+    [slow("ddp", "bert", {}), ("fsdp2", "bert", {}), ("ddp", "t5", GENERATING), ("fsdp2", "t5", GENERATING)],
 )
-def test_evaluation_before_and_after_training(job, kind, args, fsdp):
+def test_evaluation_before_and_after_training(job, on_layout, name, kind, args):
     loss, run, predictions = _evaluate_train_predict(job(kind, **args), stock=True)
-    for ours in on_ranks(2, _evaluate_train_predict, job(kind, fsdp=fsdp, **args)):
+    for ours in on_layout(name, _evaluate_train_predict, job(kind, **args)):
         assert ours[0] == pytest.approx(loss, abs=1e-5)
         assert_same_run(ours[1], run)
         torch.testing.assert_close(ours[2], predictions, atol=1e-4, rtol=0)
@@ -63,9 +71,9 @@ def _train_with_plain_classes(job):
     return train(job, args=args, model=job.model(stock=True), trainer_class=GaudiTrainer)
 
 
-def test_plain_arguments_and_a_plain_model_shard_too(job, tmp_path):
+def test_plain_arguments_and_a_plain_model_shard_too(job, on_layout, tmp_path):
     expected = oracle(job(learning_rate=5e-5, adam_epsilon=1e-8, weight_decay=0.0))
-    for result in on_ranks(2, _train_with_plain_classes, job(output_dir=str(tmp_path))):
+    for result in on_layout("fsdp2", _train_with_plain_classes, job(output_dir=str(tmp_path))):
         assert_same_run(result, expected)
         assert result.local_share < 0.55
 
@@ -112,8 +120,13 @@ def _unfreeze_after_evaluating(job, stock=False):
     return result_of(trainer, 1)
 
 
-def test_layers_that_are_unfrozen_later_are_clipped_too(job):
-    assert_same_run(on_ranks(2, _unfreeze_after_evaluating, job(fsdp=True))[0], _unfreeze_after_evaluating(job(), True))
+def test_layers_that_are_unfrozen_later_are_clipped_too(job, on_layout):
+    assert_same_run(on_layout("fsdp2", _unfreeze_after_evaluating, job())[0], _unfreeze_after_evaluating(job(), True))
+
+
+def _wait_until(condition):
+    while not condition():
+        time.sleep(0.05)
 
 
 def _misuse(job, folder):
@@ -124,12 +137,14 @@ def _misuse(job, folder):
     for attempt in (lambda: trainer.model.save_pretrained(folder), trainer.model.merge_and_unload):
         with pytest.raises(RuntimeError, match=r"trainer\.save_model"):
             attempt()
-    said, reminded = [], folder / "reminded"
-    ranks._PATIENCE_SECONDS = 0.1
-    ranks.logger.warning = lambda *hint: (said.append(hint[-1]), reminded.touch())
-    while ranks.rank() and not reminded.exists():
-        time.sleep(0.05)
-    trainer.save_model(folder)
+    reminded = folder / "reminded"
+    remind_waiting_ranks_after(0.1)
+    with messages() as said:
+        if rank() == 0:
+            Thread(target=lambda: (_wait_until(lambda: said), reminded.touch()), daemon=True).start()
+        else:
+            _wait_until(reminded.exists)
+        trainer.save_model(folder)
     trainer.model.base_model.extra = torch.nn.Linear(2, 2)
     with pytest.raises(ValueError, match=r"extra\.weight' was added"):
         trainer.train()

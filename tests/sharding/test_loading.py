@@ -10,33 +10,38 @@ import torch
 import transformers as hf
 
 import optimum_gaudi
-from optimum_gaudi import ranks
-from optimum_gaudi.messages import logger
-from optimum_gaudi.structure import unique_tensors
 
+from ..support.internals import prepare_model, whole_tensor
 from ..support.layouts import layout
+from ..support.marks import slow
 from ..support.memory import anonymous_peak, needs_linux
 from ..support.models import add_lora
-from ..support.ranks import on_ranks
+from ..support.observe import messages
+from ..support.ranks import on_ranks, rank
 from ..support.runs import assert_same_files, assert_same_run, oracle, train
+
+
+def tensors_of(model):
+    named = (*model.named_parameters(), *model.named_buffers())
+    return {name.replace("_fsdp_wrapped_module.", ""): tensor for name, tensor in named}
 
 
 def _state_after_loading(job, model_class=hf.AutoModelForCausalLM):
     """Loads before the arguments exist, with another seed on each rank and NaN in the placeholders."""
-    torch.manual_seed(ranks.rank())
+    torch.manual_seed(rank())
     model = optimum_gaudi.from_pretrained(model_class, job.folder, dtype=torch.float32)
     if model_class is hf.AutoModelForCausalLM:
         model.resize_token_embeddings(107)
     model = add_lora(model)
-    for tensor in unique_tensors(model).values() if ranks.rank() else ():
+    for tensor in tensors_of(model).values() if rank() else ():
         tensor.data.fill_(float("nan"))
-    before = {name: tensor.detach().clone() for name, tensor in unique_tensors(model).items()}
+    before = {name: tensor.detach().clone() for name, tensor in tensors_of(model).items()}
     trainer = job.trainer(model=model)
-    trainer._prepare_model()
-    return before, {name: trainer._layout.read(name, tensor).cpu() for name, tensor in unique_tensors(model).items()}
+    prepare_model(trainer)
+    return before, {name: whole_tensor(trainer, name, tensor).cpu() for name, tensor in tensors_of(model).items()}
 
 
-@pytest.mark.parametrize("name", ["ddp", "fsdp1", "fsdp2", "zero2", "zero3", "tp"])
+@pytest.mark.parametrize("name", ["ddp", "fsdp1", "fsdp2", slow("zero2"), "zero3", "tp"])
 def test_whatever_the_script_did_on_rank_zero_reaches_every_rank(job, name):
     count, args = layout(name)
     (truth, first), (_, second) = on_ranks(count, _state_after_loading, job(**args))
@@ -55,17 +60,16 @@ def test_a_new_head_is_rank_zeros(job):
 
 
 def _train_from_bare_folder(job, bare, save):
-    return train(replace(job, folder=bare) if ranks.rank() else job, save=save)
+    return train(replace(job, folder=bare) if rank() else job, save=save)
 
 
-@pytest.mark.parametrize(("kind", "name"), [("mixtral", "fsdp2"), ("vit", "fsdp1"), ("untied", "zero3")])
-def test_bf16_files_in_parts_that_are_fused_or_renamed_on_load(job, tmp_path, kind, name):
-    count, args = layout(name)
+@pytest.mark.parametrize(("kind", "name"), [("mixtral", "fsdp2"), ("vit", "fsdp1"), slow("untied", "zero3")])
+def test_bf16_files_in_parts_that_are_fused_or_renamed_on_load(job, on_layout, tmp_path, kind, name):
     run = job(kind, config={"dtype": torch.bfloat16, "max_shard_size": "10KB", "intermediate_size": 600})
     assert len(list(Path(run.folder).glob("*.safetensors"))) > 1
     shutil.copy(f"{run.folder}/config.json", tmp_path)
     expected = oracle(run, save=tmp_path / "stock")
-    assert_same_run(on_ranks(count, _train_from_bare_folder, run.but(**args), tmp_path, tmp_path / "ours")[1], expected)
+    assert_same_run(on_layout(name, _train_from_bare_folder, run, tmp_path, tmp_path / "ours")[1], expected)
     assert_same_files(tmp_path / "ours", tmp_path / "stock")
 
 
@@ -82,16 +86,16 @@ def _error_on_each_rank(job, fault):
     try:
         args = job.arguments()
         model = job.model()
-        if fault == "entry" and ranks.rank() == 0:
+        if fault == "entry" and rank() == 0:
             model.register_buffer("extra", torch.ones(2))
-        if fault == "frozen" and ranks.rank() == 1:
+        if fault == "frozen" and rank() == 1:
             model.model.norm.requires_grad_(False)
         train(job, args=args, model=model)
     except Exception as error:
         return str(error)
 
 
-@pytest.mark.parametrize(("fault", "cause"), [("entry", "disagree on 'extra'"), ("frozen", "'model.norm.weight'")])
+@pytest.mark.parametrize(("fault", "cause"), [("entry", "disagree on 'extra'"), slow("frozen", "'model.norm.weight'")])
 def test_ranks_that_disagree_all_stop_with_the_key(job, fault, cause):
     assert all(cause in message for message in on_ranks(2, _error_on_each_rank, job(fsdp=True), fault, deadline=60))
 
@@ -105,24 +109,23 @@ def test_a_file_that_rank_zero_cannot_read_stops_all(job, tmp_path):
 
 
 def _warnings(job, **loading):
-    said = []
-    logger.warning = lambda _, message: said.append(message)
-    train(job, args=job.arguments(), model=job.model(**loading))
+    with messages() as said:
+        train(job, args=job.arguments(), model=job.model(**loading))
     return sum("optimum_gaudi.from_pretrained" in message for message in said)
 
 
 @pytest.mark.parametrize(
     ("stock", "dtype", "expected"), [(True, torch.float32, 1), (True, torch.bfloat16, 0), (False, torch.float32, 0)]
 )
-def test_a_plain_call_that_converts_gets_one_warning(job, stock, dtype, expected):
-    run = job(config={"dtype": torch.bfloat16}, fsdp=True, max_steps=1)
-    assert on_ranks(2, _warnings, run, stock=stock, dtype=dtype) == [expected, 0]
+def test_a_plain_call_that_converts_gets_one_warning(job, on_layout, stock, dtype, expected):
+    run = job(config={"dtype": torch.bfloat16}, max_steps=1)
+    assert on_layout("fsdp2", _warnings, run, stock=stock, dtype=dtype) == [expected, 0]
 
 
 def _peak_while_loading(job, **loading):
     args = job.arguments()
     with anonymous_peak() as peak:
-        job.trainer(args=args, model=job.model(**loading))._prepare_model()
+        prepare_model(job.trainer(args=args, model=job.model(**loading)))
     return peak.mib
 
 
@@ -132,9 +135,9 @@ def _peak_while_loading(job, **loading):
     ("name", "loading"),
     [
         ("fsdp2", {}),
-        ("fsdp2", {"stock": True, "dtype": torch.bfloat16}),
-        ("fsdp1", {}),
-        ("zero3", {}),
+        slow("fsdp2", {"stock": True, "dtype": torch.bfloat16}),
+        slow("fsdp1", {}),
+        slow("zero3", {}),
     ],
 )
 def test_peak_memory_is_the_shard_and_little_more(job, name, loading):
@@ -156,5 +159,5 @@ def _two_trainers(job):
 
 
 @pytest.mark.parametrize("name", ["fsdp1", "fsdp2"])
-def test_a_model_is_sharded_once_and_an_exported_switch_stays(job, name):
-    assert on_ranks(2, _two_trainers, job(**layout(name)[1])) == ["true", "true"]
+def test_a_model_is_sharded_once_and_an_exported_switch_stays(job, on_layout, name):
+    assert on_layout(name, _two_trainers, job()) == ["true", "true"]

@@ -6,10 +6,12 @@ import torch
 import transformers as hf
 from torch.distributed.tensor import DTensor
 
-from optimum_gaudi.sharding.pieces import chunk_span, local
+from optimum_gaudi.sharding.pieces import chunk_span
 from optimum_gaudi.sharding.tensor_parallel import Part, SplitPiece
 from optimum_gaudi.sharding.tensor_plan import Cut
 
+from ..support.internals import padding_of_split_weights
+from ..support.marks import slow
 from ..support.ranks import RanksFailed, on_ranks
 from ..support.runs import assert_same_files, assert_same_run, oracle, result_of, train
 
@@ -41,27 +43,28 @@ def _train_split(job, save):
     trainer.train()
     trainer.save_model(save)
     weights = dict(trainer.model.named_parameters())
-    split = {name: piece for name, piece in trainer._layout.pieces.items() if isinstance(piece, SplitPiece)}
-    assert split
-    for name, piece in split.items():
+    paddings = padding_of_split_weights(trainer)
+    assert paddings
+    for name, padding in paddings.items():
         assert isinstance(weights[name], DTensor)
         assert weights[name].device_mesh.mesh_dim_names == ("dp_shard", "tp")
-        assert not piece.padding(local(weights[name])).any()
+        assert not padding.any()
     return result_of(trainer, 1)
 
 
-def check(run, count, parts, folder):
+def check(on_layout, run, count, parts, folder):
     expected = oracle(run, save=folder / "stock")
-    split = run.but(fsdp=True, tensor_parallel_size=parts)
-    for result in on_ranks(count, _train_split, split, folder / "ours", deadline=600):
+    split = run.but(tensor_parallel_size=parts)
+    for result in on_layout("tp", _train_split, split, folder / "ours", count=count, deadline=600):
         assert_same_run(result, expected, 1e-4)
-    assert_same_files(folder / "ours", folder / "stock", f"{'adapter_' * bool(run.lora)}model.safetensors")
+    assert_same_files(folder / "ours", folder / "stock", run.weights_file)
 
 
-@pytest.mark.parametrize("seed", range(5))
-def test_random_shapes_on_random_meshes(job, tmp_path, seed):
+@pytest.mark.parametrize(
+    ("seed", "count", "parts"), [(0, 2, 2), slow(1, 3, 3), slow(2, 4, 2), slow(3, 4, 4), (4, 2, 2)]
+)
+def test_random_shapes_on_random_meshes(job, on_layout, tmp_path, seed, count, parts):
     rng = random.Random(seed)
-    count, parts = [(2, 2), (3, 3), (4, 2), (4, 4), (2, 2)][seed]
     kv_heads, group = rng.choice([1, 3, 5]), rng.randint(1, 3)
     config = {
         "num_key_value_heads": kv_heads,
@@ -74,12 +77,12 @@ def test_random_shapes_on_random_meshes(job, tmp_path, seed):
         "mlp_bias": seed % 2 == 0,
         "hidden_act": ["silu", "sigmoid"][seed % 2],  # sigmoid(0) is not 0
     }
-    check(job(lora=seed > 1 and seed % 2 == 0, config=config), count, parts, tmp_path)
+    check(on_layout, job(lora=seed > 1 and seed % 2 == 0, config=config), count, parts, tmp_path)
 
 
-@pytest.mark.parametrize(("kind", "lora"), [("qwen3", False), ("phi3", True), ("neox", False), ("mixtral", False)])
-def test_other_plans(job, tmp_path, kind, lora):
-    check(job(kind, lora), 3, 3, tmp_path)
+@pytest.mark.parametrize(("kind", "lora"), [("qwen3", False), ("phi3", True), slow("neox", False), ("mixtral", False)])
+def test_other_plans(job, on_layout, tmp_path, kind, lora):
+    check(on_layout, job(kind, lora), 3, 3, tmp_path)
 
 
 def test_adapters_that_cannot_be_cut(job):
@@ -89,8 +92,8 @@ def test_adapters_that_cannot_be_cut(job):
 
 @pytest.mark.slow
 @pytest.mark.host
-def test_smollm2_with_nine_heads_on_two_ranks(job, tmp_path):
-    check(replace(job(max_steps=3, learning_rate=2e-5), folder="HuggingFaceTB/SmolLM2-135M"), 2, 2, tmp_path)
+def test_smollm2_with_nine_heads_on_two_ranks(job, on_layout, tmp_path):
+    check(on_layout, replace(job(max_steps=3, learning_rate=2e-5), folder="HuggingFaceTB/SmolLM2-135M"), 2, 2, tmp_path)
     model, report = hf.AutoModelForCausalLM.from_pretrained(tmp_path / "ours", output_loading_info=True)
     assert not any(report.values())
     assert model.lm_head.weight is model.model.embed_tokens.weight
