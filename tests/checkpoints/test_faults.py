@@ -13,15 +13,14 @@ from contextlib import suppress
 import pytest
 import transformers as hf
 
-from optimum_gaudi import ranks
-
-from ..support.ranks import RanksFailed, on_ranks
+from ..support.internals import before_each_exchange
+from ..support.marks import slow
+from ..support.ranks import RanksFailed, on_ranks, rank
 from ..support.runs import oracle, train
 
 
 def saving(job, folder, **args):
-    settings = {"save_strategy": "steps", "save_steps": 2, "save_total_limit": 1, "max_steps": 5} | args
-    return job.but(output_dir=str(folder), **settings)
+    return job.saving(folder, **{"save_total_limit": 1, "max_steps": 5} | args)
 
 
 class Stages(hf.TrainerCallback):
@@ -29,13 +28,7 @@ class Stages(hf.TrainerCallback):
 
     def __init__(self, fatal=None):
         self.fatal, self.seen, self.saving = fatal, [], False
-        exchange = ranks.exchange
-
-        def counted_exchange(value=None):
-            self.reach("exchange")
-            return exchange(value)
-
-        ranks.exchange = counted_exchange
+        before_each_exchange(lambda: self.reach("exchange"))
         sys.addaudithook(self.audit)
 
     def audit(self, event, details):
@@ -60,14 +53,13 @@ class Stages(hf.TrainerCallback):
 
 
 def _train_until(job, victim=None, stage=None):
-    stages = Stages(stage if ranks.rank() == victim else None)
+    stages = Stages(stage if rank() == victim else None)
     return train(job, callbacks=[stages]), stages.seen
 
 
 @pytest.mark.host
-@pytest.mark.parametrize("stride", [pytest.param(1, marks=pytest.mark.slow), 19])
-@pytest.mark.parametrize("who", ["rank 0", "rank 1", "all"])
-def test_a_kill_at_each_stage_of_a_save(job, tmp_path, who, stride):
+@pytest.mark.parametrize(("who", "stride"), [("rank 0", 19), slow("rank 0", 1), slow("rank 1", 1), slow("all", 1)])
+def test_a_kill_at_each_stage_of_a_save(job, on_layout, tmp_path, who, stride):
     run = job(fsdp=True, fp8=True, config={"attention_dropout": 0.1})
     victim = int(who == "rank 1")
     unbroken, stages = on_ranks(2, _train_until, saving(run, tmp_path / "unbroken"))[victim]
@@ -76,7 +68,8 @@ def test_a_kill_at_each_stage_of_a_save(job, tmp_path, who, stride):
         broken = saving(run, tmp_path / str(stage))
         with pytest.raises(RanksFailed):
             on_ranks(2, _train_until, broken, victim, stage, grace=0 if who == "all" else 0.3)
-        assert on_ranks(2, train, broken, resume=True)[victim] == unbroken, f"killed before {stages[stage]} ({stage})"
+        resumed = on_layout("fsdp2", train, broken, resume=True)[victim]
+        assert resumed == unbroken, f"killed before {stages[stage]} ({stage})"
         assert os.listdir(tmp_path / str(stage)) == ["checkpoint-5"]
     print(f"{who}: {len(stages)} stages")
 
@@ -95,7 +88,7 @@ class Timebomb(hf.TrainerCallback):
 
 
 def _train_with_timebomb(job, resume, victim, share):
-    return train(job, resume=resume, callbacks=[Timebomb(share)] * (ranks.rank() == victim))
+    return train(job, resume=resume, callbacks=[Timebomb(share)] * (rank() == victim))
 
 
 @pytest.mark.slow
@@ -119,17 +112,19 @@ class FullDisk(hf.TrainerCallback):
     def on_step_end(self, args, state, control, **_):
         if state.global_step == 4:
             signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
-            resource.setrlimit(resource.RLIMIT_FSIZE, (8000, 8000))
+            resource.setrlimit(resource.RLIMIT_FSIZE, (8000, resource.getrlimit(resource.RLIMIT_FSIZE)[1]))
 
 
 def _train_on_a_full_disk(job, victim):
     sys.stdout = sys.stderr = open(os.devnull, "w")  # noqa: SIM115  (the limit would hit captured output too)
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
     with pytest.raises(RuntimeError) as raised:
-        train(job, callbacks=[FullDisk()] * (ranks.rank() == victim))
+        train(job, callbacks=[FullDisk()] * (rank() == victim))
+    resource.setrlimit(resource.RLIMIT_FSIZE, limits)  # the rank may have coverage data to save
     return str(raised.value)
 
 
-@pytest.mark.parametrize(("fsdp", "victim"), [(False, 0), (False, 1), (True, 0), (True, 1)])
+@pytest.mark.parametrize(("fsdp", "victim"), [(False, 0), slow(False, 1), slow(True, 0), (True, 1)])
 def test_a_full_disk_stops_every_rank_and_spares_the_last_checkpoint(job, tmp_path, fsdp, victim):
     run = saving(job(fsdp=fsdp), tmp_path)
     for message in on_ranks(2, _train_on_a_full_disk, run, victim, deadline=60):
@@ -183,7 +178,7 @@ def test_a_newer_format_and_an_empty_folder_are_refused(job, tmp_path):
 
 class Preempt(hf.TrainerCallback):
     def on_substep_end(self, args, state, control, **_):
-        if state.global_step == 2 and ranks.rank() == 1:
+        if state.global_step == 2 and rank() == 1:
             os.kill(os.getpid(), signal.SIGTERM)
 
 
@@ -194,11 +189,12 @@ def _train_until_preempted(job):
     return signal.getsignal(signal.SIGTERM)
 
 
-def test_sigterm_to_one_rank_makes_all_save_one_finished_step(job, tmp_path):
+def test_sigterm_to_one_rank_makes_all_save_one_finished_step(job, on_layout, tmp_path):
     run = job(fsdp=True, gradient_accumulation_steps=2, max_steps=5, enable_jit_checkpoint=True)
     assert on_ranks(2, _train_until_preempted, run.but(output_dir=str(tmp_path))) == [signal.SIG_DFL] * 2
     assert os.listdir(tmp_path) == ["checkpoint-3"]
-    assert on_ranks(2, train, run.but(output_dir=str(tmp_path)), resume=True) == on_ranks(2, train, run)
+    resumed = on_layout("fsdp2", train, run.but(output_dir=str(tmp_path)), resume=True)
+    assert resumed == on_layout("fsdp2", train, run)
 
 
 PREEMPTED = """
@@ -209,6 +205,7 @@ train(run)
 """
 
 
+@pytest.mark.slow
 @pytest.mark.host
 def test_sigterm_to_the_launcher(job, tmp_path, pytestconfig):
     import subprocess
