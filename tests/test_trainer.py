@@ -9,12 +9,15 @@ import torch
 import transformers as hf
 
 import optimum_gaudi
-from optimum_gaudi import GaudiArgumentsMixin, GaudiTrainer, GaudiTrainerMixin, GaudiTrainingArguments, throughput
+from optimum_gaudi import GaudiArgumentsMixin, GaudiTrainer, GaudiTrainerMixin, GaudiTrainingArguments
 
+from .support.internals import measure_rates_with
+from .support.marks import sim
+from .support.observe import fp8_state
 from .support.runs import assert_same_files, assert_same_run, forget_earlier_runs, oracle, train
 
 
-@pytest.mark.parametrize("kind", ["llama", "gpt2", "mixtral", "bert", "t5", "vit", "module"])
+@pytest.mark.parametrize("kind", [sim("llama"), "gpt2", "mixtral", "bert", "t5", "vit", "module"])
 def test_losses_and_saved_weights_equal_stock(job, tmp_path, kind):
     run = job(kind, gradient_accumulation_steps=2)
     expected = oracle(run, save=tmp_path / "stock")
@@ -24,7 +27,7 @@ def test_losses_and_saved_weights_equal_stock(job, tmp_path, kind):
 
 @pytest.mark.parametrize(("kind", "lora"), [("llama", True), ("mixtral", False), ("vit", False), ("module", False)])
 def test_resume_repeats_the_unbroken_run(job, tmp_path, kind, lora):
-    run = job(kind, lora, output_dir=str(tmp_path), save_strategy="steps", save_steps=2)
+    run = job(kind, lora).saving(tmp_path)
     assert train(run).losses == train(run, resume=str(tmp_path / "checkpoint-2")).losses
 
 
@@ -85,6 +88,7 @@ def test_model_init_gets_a_fresh_conversion_for_each_run(job):
     assert trainer.train().training_loss == trainer.train().training_loss == data.train().training_loss
 
 
+@pytest.mark.sim
 def test_summary_and_logs(job, caplog):
     trainer = job(fp8=True).trainer()
     metrics = trainer.train().metrics
@@ -130,7 +134,7 @@ def test_rates(job, tmp_path, monkeypatch, caplog, args, resume, steps, seconds)
     if resume:
         train(run)
     clock = Clock()
-    monkeypatch.setattr(throughput, "time", clock)
+    measure_rates_with(clock, monkeypatch)
     trainer = run.trainer(callbacks=[clock])
     metrics = trainer.train(str(tmp_path / "checkpoint-2") if resume else None).metrics
     tokens = sum(len(row["input_ids"]) for row in trainer.train_dataset[24 - 6 * steps : 24])
@@ -190,7 +194,7 @@ def test_every_public_name_loads_and_the_package_alone_needs_no_torch():
     assert subprocess.run([sys.executable, "-c", check], timeout=60).returncode == 0
 
 
-@pytest.mark.parametrize("args", [{"fp8": True}, {"torch_compile_backend": "eager"}])
+@pytest.mark.parametrize("args", [sim({"fp8": True}), {"torch_compile_backend": "eager"}])
 def test_copies_of_a_trained_model_stand_alone(job, tmp_path, args):
     trainer = job(max_steps=2, **args).trainer()
     trainer.train()
@@ -206,10 +210,12 @@ def test_copies_of_a_trained_model_stand_alone(job, tmp_path, args):
         )
 
 
-def test_a_trainer_keeps_its_fp8_after_another_has_used_the_model(job):
-    first = job(fp8=True, max_steps=2).trainer()
+def test_a_trainer_keeps_its_fp8_after_another_has_used_the_model(job, tmp_path):
+    first = job(fp8=True, max_steps=2).saving(tmp_path).trainer()
     first.train()
+    before = fp8_state(tmp_path / "checkpoint-2")
     job(fp8=True, max_steps=1).trainer(model=first.model).train()
-    before = repr(first._prepared.fp8.state())
     first.train()
-    assert repr(first._prepared.fp8.state()) != before
+    after = fp8_state(tmp_path / "checkpoint-2")
+    assert len(after) == 14
+    assert [name for name in after if after[name] == before[name]] == []

@@ -1,5 +1,3 @@
-import copy
-
 import pytest
 import torch
 import transformers as hf
@@ -7,7 +5,9 @@ from torch import nn
 
 from optimum_gaudi.fp8.selection import select_layers
 
-from ..support.models import DECODER
+from ..support.marks import sim
+from ..support.models import DECODER, examples
+from ..support.observe import fp8_state
 from ..support.runs import oracle, result_of, train
 
 
@@ -70,10 +70,12 @@ def test_exclusions(job):
         select_layers(model, ("layers",))
 
 
-@pytest.mark.parametrize(("kind", "lora"), [("llama", False), ("llama", True), ("gpt2", False), ("module", False)])
-def test_training_keeps_the_model_and_stays_near_full_precision(job, kind, lora):
+@pytest.mark.parametrize(
+    ("kind", "lora", "layers"), [("llama", False, 14), ("llama", True, 14), ("gpt2", False, 8), ("module", False, 2)]
+)
+def test_training_keeps_the_model_and_stays_near_full_precision(job, tmp_path, kind, lora, layers):
     expected = oracle(job(kind, lora))
-    trainer = job(kind, lora, fp8=True).trainer()
+    trainer = job(kind, lora, fp8=True).saving(tmp_path, save_steps=4).trainer()
 
     def anatomy():
         weights = trainer.model.named_parameters(remove_duplicate=False)
@@ -83,45 +85,48 @@ def test_training_keeps_the_model_and_stays_near_full_precision(job, kind, lora)
     trainer.train()
     losses = result_of(trainer, 1).losses
     assert anatomy() == before
-    assert all(layer.measured for layer in trainer._prepared.fp8.layers.values())
+    assert len(fp8_state(tmp_path / "checkpoint-4")) == layers
     assert losses[0] == pytest.approx(expected.losses[0], abs=1e-5)  # the measuring step
     assert losses[1] != pytest.approx(expected.losses[1], abs=1e-6)
     assert losses == pytest.approx(expected.losses, rel=0.03, abs=0.005)
 
 
+@pytest.mark.sim
 def test_evaluation_is_not_in_fp8_and_leaves_the_scales(job, tmp_path):
-    trainer = job(fp8=True).trainer()
+    run, checkpoint = job(fp8=True), tmp_path / "evaluated/checkpoint-4"
+    train(run.saving(tmp_path / "plain"))
+    trainer = run.saving(checkpoint.parent, eval_strategy="steps", eval_steps=2).trainer()
     trainer.train()
-    trainer.save_model(tmp_path)
-    scales = copy.deepcopy(trainer._prepared.fp8.state())
     loss = trainer.evaluate()["eval_loss"]
-    assert repr(trainer._prepared.fp8.state()) == repr(scales)
-    plain = job().trainer(model=hf.AutoModelForCausalLM.from_pretrained(tmp_path))
+    assert fp8_state(checkpoint) == fp8_state(tmp_path / "plain/checkpoint-4") != {}
+    plain = job().trainer(model=hf.AutoModelForCausalLM.from_pretrained(checkpoint))
     assert loss == pytest.approx(plain.evaluate()["eval_loss"], abs=1e-6)
 
 
-@pytest.mark.parametrize("reentrant", [False, True])
-def test_checkpointing_changes_neither_gradients_nor_scales(job, reentrant):
+@pytest.mark.parametrize("reentrant", [sim(False), True])
+def test_checkpointing_changes_neither_gradients_nor_scales(job, tmp_path, reentrant):
     run = job(fp8=True, gradient_accumulation_steps=2)
-    plain = run.trainer()
+    plain = run.saving(tmp_path / "plain").trainer()
     plain.train()
     settings = {"activation_checkpointing": True, "activation_checkpointing_kwargs": {"use_reentrant": reentrant}}
-    checkpointed = run.but(**settings).trainer()
+    checkpointed = run.saving(tmp_path / "checkpointed", **settings).trainer()
     checkpointed.train()
     assert result_of(checkpointed, 1) == result_of(plain, 1)
     torch.testing.assert_close(checkpointed.model.state_dict(), plain.model.state_dict(), atol=0, rtol=0)
-    assert repr(checkpointed._prepared.fp8.state()) == repr(plain._prepared.fp8.state())
+    assert fp8_state(tmp_path / "checkpointed/checkpoint-4") == fp8_state(tmp_path / "plain/checkpoint-4") != {}
 
 
-def test_a_batch_with_no_labels_measures_nothing(job):
-    trainer = job(fp8=True, max_steps=1, gradient_accumulation_steps=2, train_sampling_strategy="sequential").trainer()
-    for row in trainer.train_dataset[:6]:
+def test_a_batch_with_no_labels_measures_nothing(job, tmp_path):
+    """So the second micro-batch is the one that measures, and the whole first step is in full precision."""
+    rows = examples("causal")
+    for row in rows[:6]:
         row["labels"] = [-100] * len(row["labels"])
-    measured = []
-    trainer.model.model.register_forward_hook(lambda *_: measured.append(bool(trainer._prepared.fp8.state())))
-    trainer.train()
-    assert measured[-2:] == [False, False]
-    assert len(trainer._prepared.fp8.state()) == 14
+    run = job(max_steps=1, gradient_accumulation_steps=2, train_sampling_strategy="sequential")
+    expected = oracle(run, train_dataset=rows)
+    ours = train(run.saving(tmp_path, fp8=True), train_dataset=rows)
+    assert ours.losses == pytest.approx(expected.losses, abs=1e-5)
+    assert ours.norms == pytest.approx(expected.norms, rel=1e-5)
+    assert len(fp8_state(tmp_path / "checkpoint-1")) == 14
 
 
 def test_bf16_autocast(job):
