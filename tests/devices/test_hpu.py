@@ -6,6 +6,7 @@ import pytest
 import torch
 import transformers as hf
 
+from ..support.marks import slow
 from ..support.models import collate
 from ..support.ranks import on_ranks
 from ..support.runs import assert_same_run, oracle, result_of, train
@@ -24,8 +25,19 @@ def test_a_pretrained_model_moves_with_its_ties(job):
     assert model.cpu().generate(torch.tensor([[5, 6]]), max_new_tokens=2).shape == (1, 4)
 
 
-@pytest.mark.parametrize("fused", [True, False])
-@pytest.mark.parametrize(("kind", "lora"), [("llama", False), ("llama", True), ("gpt2", False), ("t5", False)])
+@pytest.mark.parametrize(
+    ("kind", "lora", "fused"),
+    [
+        ("llama", False, True),
+        ("llama", False, False),
+        slow("llama", True, True),
+        slow("llama", True, False),
+        ("gpt2", False, True),
+        slow("gpt2", False, False),
+        ("t5", False, True),
+        slow("t5", False, False),
+    ],
+)
 def test_losses_equal_the_cpus(job, kind, lora, fused):
     assert_same_run(
         train(job(kind, lora, use_fused_kernels=fused, **FUSED_ADAMW)), oracle(job(kind, lora, **FUSED_ADAMW)), 5e-5
@@ -47,14 +59,14 @@ def test_default_dtype_and_autocast_are_bf16(job):
     assert result_of(trainer, 1).losses == pytest.approx(oracle(job(lora=True)).losses, abs=0.03)
 
 
-@pytest.mark.parametrize(("first", "second"), [("fused", "fused"), ("fused", "torch"), ("torch", "fused")])
-def test_checkpoints_pass_between_fused_adamw_and_torchs(job, tmp_path, first, second):
-    run = job(lora=True, output_dir=str(tmp_path), save_strategy="steps", save_steps=2, max_steps=6, **FUSED_ADAMW)
+@pytest.mark.parametrize(("first", "second"), [slow("fused", "fused"), ("fused", "torch"), ("torch", "fused")])
+def test_checkpoints_pass_between_fused_adamw_and_torchs(job, on_layout, tmp_path, first, second):
+    run = job(lora=True, max_steps=6, **FUSED_ADAMW).saving(tmp_path)
     optimizers = {"fused": run, "torch": run.but(use_cpu=True)}
-    unbroken = on_ranks(1, train, optimizers[first])[0]
+    unbroken = on_layout("one", train, optimizers[first])[0]
     state = torch.load(tmp_path / "checkpoint-2/optimizer.pt")["state"]
     assert {(entries["exp_avg"].device.type, int(entries["step"])) for entries in state.values()} == {("cpu", 2)}
-    resumed = on_ranks(1, train, optimizers[second], resume=str(tmp_path / "checkpoint-2"))[0]
+    resumed = on_layout("one", train, optimizers[second], resume=str(tmp_path / "checkpoint-2"))[0]
     assert_same_run(resumed, unbroken, 0 if first == second else 1e-5)
 
 
@@ -70,22 +82,22 @@ def test_profiling_writes_traces(job, tmp_path):
         assert any(event["name"] == "aten::embedding" for event in events)
 
 
-@pytest.mark.parametrize(("kind", "lora"), [("llama", False), ("llama", True), ("gpt2", False), ("gpt2", True)])
-def test_the_engine_and_the_emulation_agree(job, kind, lora, pytestconfig):
+@pytest.mark.parametrize(("kind", "lora"), [("llama", False), slow("llama", True), slow("gpt2", False), ("gpt2", True)])
+def test_the_engine_and_the_emulation_agree(job, on_layout, kind, lora, pytestconfig):
     run = job(kind, lora, fp8=True, use_fused_kernels=False)
     # A card rounds gradients stochastically.
     tolerance = 1e-4 if pytestconfig.getoption("--device") == "sim" else 2e-2
     on_hpu = train(run)
-    assert on_hpu.losses == pytest.approx(on_ranks(1, train, run.but(use_cpu=True))[0].losses, abs=tolerance)
+    assert on_hpu.losses == pytest.approx(on_layout("one", train, run.but(use_cpu=True))[0].losses, abs=tolerance)
 
 
-@pytest.mark.parametrize("fsdp", [False, True])
-def test_the_engine_on_two_ranks_with_checkpointing(job, tmp_path, fsdp):
+@pytest.mark.parametrize("name", ["ddp", slow("fsdp2")])
+def test_the_engine_on_two_ranks_with_checkpointing(job, on_layout, tmp_path, name):
     from safetensors.torch import load_file
 
-    run = job(lora=True, fp8=True, fsdp=fsdp)
-    plain = on_ranks(2, train, run)[0]
-    assert_same_run(on_ranks(2, train, run.but(activation_checkpointing=True), save=tmp_path)[0], plain)
+    run = job(lora=True, fp8=True)
+    plain = on_layout(name, train, run)[0]
+    assert_same_run(on_layout(name, train, run.but(activation_checkpointing=True), save=tmp_path)[0], plain)
     assert plain.losses == pytest.approx(oracle(job(lora=True)).losses, rel=0.03)
     assert all("lora_" in key for key in load_file(tmp_path / "adapter_model.safetensors"))
 

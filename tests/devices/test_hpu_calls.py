@@ -12,8 +12,9 @@ from torch import nn
 from optimum_gaudi.devices.hpu_kernels import fuse_rms_norms
 from optimum_gaudi.fp8 import transformer_engine
 
+from ..support.marks import slow
 from ..support.models import collate
-from ..support.ranks import on_ranks
+from ..support.observe import training_shapes
 from ..support.runs import assert_same_run, oracle, result_of, train
 
 pytestmark = pytest.mark.simulator
@@ -76,9 +77,9 @@ def test_no_sync_in_a_step_that_does_not_log(job, kind, lora, args):
     assert _syncs(job(kind, lora, **args)) == []
 
 
-@pytest.mark.parametrize("fsdp", [False, True])
-def test_no_sync_on_two_ranks(job, fsdp):
-    assert on_ranks(2, _syncs, job(fsdp=fsdp)) == [[], []]
+@pytest.mark.parametrize("name", ["ddp", "fsdp2"])
+def test_no_sync_on_two_ranks(job, on_layout, name):
+    assert on_layout(name, _syncs, job()) == [[], []]
 
 
 def test_a_logging_step_does_sync(job):
@@ -117,7 +118,7 @@ def same_width(rows):
     }
 
 
-@pytest.mark.parametrize(("kind", "lora"), [("llama", False), ("llama", True)])
+@pytest.mark.parametrize(("kind", "lora"), [("llama", False), slow("llama", True)])
 def test_one_compilation_per_block_type_and_shape(job, kind, lora):
     import hpusim
 
@@ -125,9 +126,10 @@ def test_one_compilation_per_block_type_and_shape(job, kind, lora):
     hpusim.compilations.clear()
     run = job(kind, lora, config={"num_hidden_layers": 3})
     trainer = run.but(torch_compile=True).trainer()
+    seen = training_shapes(trainer.model)
     trainer.train()
     # Under adapters the first block's input needs no gradient, which makes it a type of its own.
-    shapes = len(trainer._events.shapes)
+    shapes = len(set(seen))
     assert shapes == 2
     assert len(hpusim.compilations) == shapes * (1 + lora)
     assert trainer.state.log_history[-1]["graph_compilations"] >= 1
@@ -165,7 +167,7 @@ def test_cpu_fallbacks_are_logged(job):
     assert trainer.evaluate()["cpu_fallbacks"] == before + 1
 
 
-def test_fused_kernels_are_used_where_they_are_right(job):
+def test_fused_kernels_are_used_where_they_are_right(job, on_layout):
     fused = {"FusedSDPA", "FusedRMSNorm", "FusedAdamW.step", "FusedClipNorm.clip_norm"}
     run = job(optim="adamw_torch_fused", max_steps=1)
 
@@ -176,23 +178,28 @@ def test_fused_kernels_are_used_where_they_are_right(job):
     assert used(recorded(run.but(use_fused_kernels=False))) == set()
     assert used(recorded(run.but(attn_implementation="eager"))) == fused - {"FusedSDPA"}
     assert used(recorded(run, model=run.model(dtype=torch.bfloat16))) == {"FusedSDPA", "FusedRMSNorm"}
-    assert used(on_ranks(2, recorded, run.but(fsdp=True))[0]) == {"FusedSDPA", "FusedRMSNorm"}
+    assert used(on_layout("fsdp2", recorded, run)[0]) == {"FusedSDPA", "FusedRMSNorm"}
 
 
-def test_attention_options_reach_the_kernel(job):
-    def modes(side, **args):
-        events = recorded(
-            job(max_steps=1, **AS_GIVEN, **args),
-            data_collator=lambda rows: collate(rows, side),
-        )
-        return {
-            (c["is_causal"], c["has_mask"], c["softmax_mode"], c["recompute_mode"]) for c in calls(events, "FusedSDPA")
-        }
+CAUSAL_AND_FAST = {"flash_attention_causal_mask": True, "flash_attention_fast_softmax": True}
+NO_RECOMPUTE = {"flash_attention_recompute": False}
 
-    options = {"flash_attention_causal_mask": True, "flash_attention_fast_softmax": True}
-    assert modes("right", flash_attention_recompute=False) == {(False, True, "None", False)}
-    assert modes("right", **options) == {(True, False, "fast", True)}
-    assert modes("left", **options) == {(False, True, "None", True)}
+
+@pytest.mark.parametrize(
+    ("side", "args", "expected"),
+    [
+        ("right", AS_GIVEN | NO_RECOMPUTE, (False, True, "None", False)),
+        ("right", AS_GIVEN | CAUSAL_AND_FAST, (True, False, "fast", True)),
+        ("left", AS_GIVEN | CAUSAL_AND_FAST, (False, True, "None", True)),
+        # By default examples share rows, and only a mask keeps them apart: the kernel's causal mode is never used.
+        ("right", CAUSAL_AND_FAST, (False, True, "None", True)),
+        ("right", CAUSAL_AND_FAST | NO_RECOMPUTE, (False, True, "fast", False)),
+    ],
+)
+def test_attention_options_reach_the_kernel(job, side, args, expected):
+    events = recorded(job(max_steps=1, **args), data_collator=lambda rows: collate(rows, side))
+    options = ("is_causal", "has_mask", "softmax_mode", "recompute_mode")
+    assert {tuple(call[option] for option in options) for call in calls(events, "FusedSDPA")} == {expected}
 
 
 def test_only_true_rms_norms_are_fused():
@@ -225,10 +232,11 @@ def test_hpu_graphs(job, lazy):
     assert (len(calls(events, "hpu_graph.capture")), len(calls(events, "hpu_graph.replay"))) == (1, 3)
     assert_same_run(result_of(trainer, 1), oracle(run))
     trainer = job(use_hpu_graphs_for_training=True, shape_buckets=[32]).trainer()
+    shapes = training_shapes(trainer.model)
     with hpusim.record() as events:
         trainer.train()
     captured = len(calls(events, "hpu_graph.capture"))  # of steps only, not of the probes
-    assert (captured, len(calls(events, "hpu_graph.replay"))) == (len(trainer._events.shapes), 4 - captured)
+    assert (captured, len(calls(events, "hpu_graph.replay"))) == (len(set(shapes)), 4 - captured)
     assert captured < 4
     assert_same_run(result_of(trainer, 1), oracle(run))
 
@@ -267,7 +275,7 @@ def test_backward_and_recompute_run_in_fp8(job):
 
 
 def test_fp8_attention(job, tmp_path, monkeypatch):
-    run = job(fp8=True, flash_attention_fp8=True, output_dir=str(tmp_path), save_strategy="steps", save_steps=2)
+    run = job(fp8=True, flash_attention_fp8=True).saving(tmp_path)
     with pytest.raises(ValueError, match="needs a Gaudi3"):
         train(run)
     monkeypatch.setenv("HPUSIM_DEVICE_NAME", "GAUDI3")

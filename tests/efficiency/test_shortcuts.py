@@ -4,9 +4,9 @@ import transformers as hf
 
 from optimum_gaudi import GaudiTrainer
 
-from ..support.layouts import layout
+from ..support.marks import sim, slow
 from ..support.models import collate, examples
-from ..support.ranks import on_ranks
+from ..support.observe import messages
 from ..support.runs import assert_same_run, forget_earlier_runs, oracle, result_of, train
 
 BOTH = {"skip_padding": True, "chunked_loss": True}
@@ -39,12 +39,11 @@ def test_the_defaults_do_less_work_for_the_same_run(job, kind, side):
     assert logits == 101
 
 
-@pytest.mark.parametrize("name", ["ddp", "fsdp1", "fsdp2", "zero2", "zero3", "tp"])
-def test_all_of_it_on_every_layout(job, name):
-    count, args = layout(name)
+@pytest.mark.parametrize("name", [slow("ddp"), "fsdp1", "fsdp2", slow("zero2"), "zero3", "tp"])
+def test_all_of_it_on_every_layout(job, on_layout, name):
     trained_head = {"target_modules": ["q_proj"], "modules_to_save": ["lm_head"]}
     run = job("untied", trained_head, gradient_accumulation_steps=2)
-    result, shapes, logits = on_ranks(count, watched, run.but(**BOTH, shape_buckets=[32], **args))[0]
+    result, shapes, logits = on_layout(name, watched, run.but(**BOTH, shape_buckets=[32]))[0]
     assert_same_run(result, oracle(run))
     assert ({width for _, width in shapes}, logits) == ({32}, 101)
 
@@ -114,23 +113,20 @@ def _ignoring_positions(job):
         return args, kwargs | {"position_ids": None}
 
     model.transformer.register_forward_pre_hook(drop, with_kwargs=True)
-    trainer = job.trainer(model=model)
-    trainer.train()
-    return result_of(trainer, 1), trainer._shortcuts.verdicts["skip_padding"]
+    with messages() as said:
+        return train(job, model=model), said
 
 
 @pytest.mark.parametrize(
-    ("args", "reason"),
-    [
-        ({}, "does not give"),
-        ({"fsdp": True}, "no such masks"),
-        ({"fsdp": True, "fsdp_config": {"version": 1}}, "no such"),
-    ],
+    ("name", "reason"), [("ddp", "does not give"), ("fsdp2", "no such masks"), ("fsdp1", "no such masks")]
 )
-def test_a_model_that_fails_the_probe_still_trains_on_all_ranks(job, args, reason):
-    for result, verdict in on_ranks(2, _ignoring_positions, job("gpt2", **args)):
-        assert_same_run(result, oracle(job("gpt2")))
-        assert reason in verdict
+def test_a_model_that_fails_the_probe_still_trains_on_all_ranks(job, on_layout, name, reason):
+    (first, said), (second, _) = on_layout(name, _ignoring_positions, job("gpt2"))
+    assert_same_run(first, oracle(job("gpt2")))
+    assert_same_run(second, oracle(job("gpt2")))
+    (verdict,) = [message for message in said if "skip_padding" in message]
+    assert "skip_padding is off" in verdict
+    assert reason in verdict
 
 
 def _train_and_predict(job, stock=False):
@@ -147,7 +143,7 @@ def _train_and_predict(job, stock=False):
     return result_of(trainer, 1), output, shapes
 
 
-@pytest.mark.parametrize("kind", ["llama", "bert", "t5", "vit", "scorer"])
+@pytest.mark.parametrize("kind", [sim("llama"), "bert", "t5", "vit", "scorer"])
 def test_buckets_change_no_result(job, kind):
     run = job(kind)
     expected, theirs, _ = _train_and_predict(run, stock=True)
@@ -220,8 +216,10 @@ def test_pooling_over_padding_is_noticed_in_bf16_too(job):
 def test_nested_outputs_keep_their_shapes_and_one_row_proves_nothing_of_rows(job):
     run = job("bert", config={"output_hidden_states": True})
     trainer = run.but(shape_buckets=[24]).trainer()
+    shapes = []
+    trainer.model.get_input_embeddings().register_forward_pre_hook(lambda _, inputs: shapes.append(inputs[0].shape))
     trainer.predict(trainer.eval_dataset[:1])
-    assert [padding.rows for padding in trainer._shortcuts._paddings.values()] == [False]
+    assert shapes[-1] == (1, 24)  # widened, but given no filler rows
     ours = trainer.predict(trainer.eval_dataset[:7]).predictions
     forget_earlier_runs()
     torch.testing.assert_close(ours, run.trainer(stock=True).predict(trainer.eval_dataset[:7]).predictions)

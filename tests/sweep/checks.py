@@ -1,7 +1,9 @@
 """What the sweep asks of one saved model. Stock Trainer in one process is the oracle."""
 
 import json
+import logging
 import math
+import re
 import warnings
 from pathlib import Path
 
@@ -9,12 +11,15 @@ import torch
 import transformers as hf
 
 import optimum_gaudi
-from optimum_gaudi import GaudiTrainer, GaudiTrainingArguments, ranks
-from optimum_gaudi.messages import logger
+from optimum_gaudi import GaudiTrainer, GaudiTrainingArguments
 
+from ..support.internals import pretend_to_compile_per_shape
+from ..support.observe import messages, training_shapes
+from ..support.ranks import rank
 from ..support.runs import forget_earlier_runs
 from .tiny import WINDOW, save_tiny
 
+logger = logging.getLogger("optimum_gaudi")
 _SHORT, _LONG = (WINDOW - 1, 4, 7, 3), (5, 2 * WINDOW - 2, WINDOW + 2, 4)
 BATCHES = [(lengths, side) for lengths in (_SHORT, _LONG) for side in ("right", "left")]
 _ROWS = len(_SHORT)
@@ -114,25 +119,41 @@ def _stock(folder):
     return run
 
 
+def _verdicts(said):
+    """The last word on each shortcut: "on", or the reason against it."""
+    verdicts = {}
+    for message in said:
+        if used := re.search(r"Less work for the same loss: (.*)\.", message):
+            verdicts |= dict.fromkeys(used[1].split(", "), "on")
+        elif refused := re.search(r"(\w+) (?:is off|adds only rows): (.*)\.", message, re.DOTALL):
+            verdicts[refused[1]] = refused[2]
+    return verdicts
+
+
 def _defaults(folder, stock, compiles_per_shape=False):
     trainer = _trainer(folder)
-    trainer._device.compiles_per_shape = compiles_per_shape  # as on a Gaudi, where buckets are a default
-    shapes = []
+    if compiles_per_shape:
+        pretend_to_compile_per_shape(trainer)
+    shapes = training_shapes(trainer.model)
+    with messages() as said:
+        run = _run(trainer)
+    # For a model that it does not take for a causal language model, the trainer uses buckets without a word.
+    unsaid = {"shape_buckets": "on"} if compiles_per_shape else {}
+    return {"fault": difference(run, stock), "verdicts": unsaid | _verdicts(said), "shapes": shapes}
 
-    def note_shape(module, positional, inputs):
-        if torch.is_grad_enabled():  # not in a probe
-            shapes.append(tuple(inputs["input_ids"].shape))
 
-    trainer.model.register_forward_pre_hook(note_shape, with_kwargs=True)
-    return {"fault": difference(_run(trainer), stock), "verdicts": trainer._shortcuts.verdicts, "shapes": shapes}
+def _train_for_summary(trainer):
+    with messages() as said:
+        trainer.train()
+    return "".join(message for message in said if "Set-up" in message)
 
 
 def _fp8(folder):
     trainer = _trainer(folder, fp8=True, max_steps=2, learning_rate=1e-3, max_grad_norm=1.0)
-    trainer.train()
+    percent = re.search(r"(\d+)% of the matrix weights", _train_for_summary(trainer))[1]
     values = _logged(trainer, "loss") + _logged(trainer, "grad_norm")
     finite = len(values) == 4 and all(map(math.isfinite, values))
-    return {"fault": None if finite else "not finite", "share": trainer._prepared.fp8.selection.share}
+    return {"fault": None if finite else "not finite", "share": int(percent) / 100}
 
 
 def _attempt(check, *arguments):
@@ -173,16 +194,17 @@ def under_fsdp(jobs, progress):
     quieten()
     for folder, expected in jobs.items():
         trainer = _trainer(folder, fsdp=True)
-        trainer.train()
+        summary = _train_for_summary(trainer)
         fault = None
         for key, tolerance in (("grad_norm", 1e-3), ("loss", 1e-5)):
             found = _logged(trainer, key)
             if not all(math.isclose(*pair, rel_tol=tolerance) for pair in zip(found, expected[key], strict=True)):
                 fault = f"{key} {found}, not {expected[key]}"
-        if ranks.rank() == 0:
+        if rank() == 0:
+            units = sum(map(int, re.findall(r"(\d+) x ", summary.partition("wrapping")[2])))
             with Path(progress).open("a") as file:
-                print(json.dumps({"fault": fault, "units": len(trainer._layout.units)}), file=file)
-        ranks.exchange(None)  # the line is written before the next model can fail
+                print(json.dumps({"fault": fault, "units": units}), file=file)
+        torch.distributed.barrier()  # the line is written before the next model can fail
 
 
 def quieten():

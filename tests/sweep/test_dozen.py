@@ -5,6 +5,7 @@ import torch
 import transformers
 from packaging.version import Version
 
+from ..support.marks import slow
 from . import checks
 from .page import render
 from .run import fsdp_results
@@ -29,6 +30,16 @@ CASES = {
     "best keys only": ("deepseek_v32", {}, INDEXER, "on"),
     "sparse for long batches": ("big_bird", {}, REBUILDS, REBUILDS),
 }
+# Each of these takes a path through the probes that no other quick test takes.
+QUICK = [
+    "soft-capping and sliding window",
+    "logit scale",
+    "state space",
+    "alibi",
+    "own loss and frozen positions",
+    "sparse for long batches",
+]
+OTHERS = [case for case in CASES if case not in QUICK]
 
 
 @pytest.fixture(scope="module")
@@ -45,7 +56,7 @@ def checked(tmp_path_factory):
     return check
 
 
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("case", [*QUICK, *map(slow, OTHERS)])
 def test_the_shortcuts_that_it_gets_change_nothing(checked, case):
     result = checked(case)[1]
     assert "skipped" not in result
@@ -58,15 +69,16 @@ def test_the_shortcuts_that_it_gets_change_nothing(checked, case):
     assert result["fp8"]["share"] > 0
 
 
-def test_fsdp_gives_stocks_loss(checked):
-    jobs = {folder: result["on_two_ranks"] for folder, result in map(checked, CASES)}
-    assert fsdp_results(jobs) == [{"fault": None, "units": 2}] * len(CASES)
+@pytest.mark.parametrize("cases", [QUICK[:1], slow([*QUICK[1:], *OTHERS])], ids=["one", "the others"])
+def test_fsdp_gives_stocks_loss(checked, cases):
+    jobs = {folder: result["on_two_ranks"] for folder, result in map(checked, cases)}
+    assert fsdp_results(jobs) == [{"fault": None, "units": 2}] * len(cases)
 
 
 def test_a_difference_is_found_and_shown(checked):
     stock = [(1.0, {"large": torch.ones(3), "small": torch.full((3,), 0.01)})] * len(checks.BATCHES)
     fault = checks.difference([*stock[:-1], (1.0, stock[0][1] | {"small": torch.full((3,), 0.0101)})], stock)
     assert "gradient of small differs on the left-padded batch" in fault
-    page = render({"gpt2": checked("learned positions")[1] | {"defaults": {"fault": fault}}})
-    assert "| gpt2 | **fails** (1) |" in page
+    page = render({"gemma2": checked(QUICK[0])[1] | {"defaults": {"fault": fault}}})
+    assert "| gemma2 | **fails** (1) |" in page
     assert "| Same loss and gradients as stock | 0 |" in page
