@@ -55,7 +55,8 @@ class Launches:
         count, job = count or usual_count, replace(job, args=settings | job.args)
         if not self.keep:
             return on_ranks(count, function, job, *args, **kwargs)
-        key = count, (name if "deepspeed" in settings else None)  # DeepSpeed changes its process for good
+        # A process connects once, for one kind of device, and DeepSpeed changes it for good.
+        key = count, job.args.get("use_cpu", False), (name if "deepspeed" in settings else None)
         if key not in self.running or not self.running[key].processes:
             self.running[key] = Ranks(count)
         return self.running[key].run(_leaving_no_state, function, job, *args, **kwargs)
