@@ -80,7 +80,7 @@ def test_random_shapes_on_random_meshes(job, on_layout, tmp_path, seed, count, p
     check(on_layout, job(lora=seed > 1 and seed % 2 == 0, config=config), count, parts, tmp_path)
 
 
-@pytest.mark.parametrize(("kind", "lora"), [("qwen3", False), ("phi3", True), slow("neox", False), ("mixtral", False)])
+@pytest.mark.parametrize(("kind", "lora"), [("qwen3", False), ("phi3", True), ("neox", False), ("mixtral", False)])
 def test_other_plans(job, on_layout, tmp_path, kind, lora):
     check(on_layout, job(kind, lora), 3, 3, tmp_path)
 
