@@ -39,9 +39,9 @@ test-hpu: $(READY)
 	$(BIN)/pytest -m slow --device hpu --ignore tests/regression
 	$(BIN)/pytest -m slow --device hpu tests/regression
 
-# COMMANDS: a JSON list of optimum-habana's documented commands; tests/compat/test_documented_commands.py has the form.
+# COMMANDS: a JSON list of optimum-habana's documented commands; tests/settings/test_documented_commands.py has the form.
 test-commands: $(READY)
-	DOCUMENTED_COMMANDS=$(abspath $(COMMANDS)) $(BIN)/pytest -m slow --device sim tests/compat/test_documented_commands.py
+	DOCUMENTED_COMMANDS=$(abspath $(COMMANDS)) $(BIN)/pytest -m slow --device sim tests/settings/test_documented_commands.py
 
 docs: $(READY)
 	$(BIN)/python docs/generate.py
@@ -65,7 +65,7 @@ coverage: $(READY)
 	$(BIN)/coverage report --skip-covered
 
 coverage-hpu: $(READY)
-	$(BIN)/pytest --device sim tests/devices tests/compat/test_gaudi_config.py --cov=optimum_gaudi --cov-report=
+	$(BIN)/pytest --device sim tests/devices tests/settings/test_gaudi_config.py --cov=optimum_gaudi --cov-report=
 	$(BIN)/coverage report --fail-under=95 --include='*/devices/hpu.py,*/devices/hpu_[ak]*,*/fp8/transformer_engine.py'
 
 # torch_xla is tied to its torch, so it gets an environment of its own (about 7 GB). That also tests torch 2.9.

@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 
 from optimum_gaudi import GaudiArgumentsMixin
-from optimum_gaudi.compat.flags import FLAGS
+from optimum_gaudi.settings.old_flags import FLAGS
 
 DOCS = Path(__file__).parent
 

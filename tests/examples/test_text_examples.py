@@ -14,7 +14,7 @@ from common import metrics
 from safetensors.torch import load_file
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
-from ..compat.stand_ins import save_model
+from ..settings.stand_ins import save_model
 from ..support.runs import forget_earlier_runs
 
 pytestmark = pytest.mark.host

@@ -1,59 +1,60 @@
 """Every reach into the package's private state. Tests use these only where a user could observe nothing instead."""
 
-from optimum_gaudi import ranks, throughput
+from optimum_gaudi import ranks
 from optimum_gaudi.checkpoints import export
-from optimum_gaudi.sharding import pretrained
-from optimum_gaudi.sharding.pieces import local
-from optimum_gaudi.sharding.tensor_parallel import SplitPiece
+from optimum_gaudi.layouts.pieces import local
+from optimum_gaudi.layouts.tensor_parallel import SplitPiece
+from optimum_gaudi.loading import pretrained
+from optimum_gaudi.trainer import metrics
 
 # A trainer's state
 
 
 def prepare_model(trainer):
     """Convert, shard and fill the model as its first use would, without running it."""
-    trainer._prepare_model()
+    trainer._gaudi.prepare(trainer)
 
 
 def whole_tensor(trainer, name, tensor):
     """The full values of one of the prepared model's tensors. Every rank must call it."""
-    return trainer._layout.read(name, tensor)
+    return trainer._gaudi.layout.gather_full(name, tensor)
 
 
 def padding_of_split_weights(trainer):
     """For each weight that tensor parallelism cut, the values that this rank holds beyond the weight's true size."""
-    weights, pieces = dict(trainer.model.named_parameters()), trainer._layout.pieces
+    weights, pieces = dict(trainer.model.named_parameters()), trainer._gaudi.layout.pieces
     split = {name: piece for name, piece in pieces.items() if isinstance(piece, SplitPiece)}
     return {name: piece.padding(local(weights[name])) for name, piece in split.items()}
 
 
 def pretend_to_compile_per_shape(trainer):
     """Give a CPU trainer the defaults of a Gaudi, where buckets are on without being insisted on."""
-    trainer._device.compiles_per_shape = True
+    trainer._gaudi.device.compiles_per_shape = True
 
 
 # The process's state
 
 
 def forget_loading_plan():
-    pretrained.announce(None)
+    pretrained.set_loading_plan(None)
 
 
 def measure_rates_with(clock, monkeypatch):
     """`clock` stands in for the `time` module."""
-    monkeypatch.setattr(throughput, "time", clock)
+    monkeypatch.setattr(metrics, "time", clock)
 
 
 # These last as long as the process, so call them on ranks that `on_ranks` started.
 
 
 def before_each_exchange(action):
-    exchange = ranks.exchange
+    exchange = ranks.all_gather_json
 
     def announced(*args, **kwargs):
         action()
         return exchange(*args, **kwargs)
 
-    ranks.exchange = announced
+    ranks.all_gather_json = announced
 
 
 def remind_waiting_ranks_after(seconds):

@@ -6,9 +6,9 @@ import torch
 import transformers as hf
 from torch.distributed.tensor import DTensor
 
-from optimum_gaudi.sharding.pieces import chunk_span
-from optimum_gaudi.sharding.tensor_parallel import Part, SplitPiece
-from optimum_gaudi.sharding.tensor_plan import Cut
+from optimum_gaudi.layouts.pieces import chunk_span
+from optimum_gaudi.layouts.tensor_parallel import Part, SplitPiece
+from optimum_gaudi.layouts.tensor_plan import Cut
 
 from ..support.internals import padding_of_split_weights
 from ..support.marks import slow

@@ -7,9 +7,9 @@ import torch
 import transformers as hf
 from torch import nn
 
-from optimum_gaudi.efficiency import chunked_loss as chunking
-from optimum_gaudi.efficiency.buckets import Buckets
-from optimum_gaudi.efficiency.packing import UnpackableError, bucketed, find_examples, pack, tightest, with_mask
+from optimum_gaudi.batching import chunked_loss as chunking
+from optimum_gaudi.batching.buckets import Buckets
+from optimum_gaudi.batching.packing import UnpackableError, bucketed, find_examples, pack, tightest, with_mask
 
 from ..support.models import collate
 

@@ -5,7 +5,7 @@ import torch
 
 import optimum_gaudi
 from optimum_gaudi import GaudiConfig, GaudiTrainer
-from optimum_gaudi.compat import gaudi_config
+from optimum_gaudi.settings import gaudi_config
 
 from ..support.models import collate, examples
 

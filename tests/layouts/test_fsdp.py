@@ -8,7 +8,8 @@ import torch
 import transformers as hf
 
 from optimum_gaudi import GaudiTrainer, get_fsdp_training_args
-from optimum_gaudi.sharding.options import FsdpOptions
+from optimum_gaudi.layouts.wrapping import find_units
+from optimum_gaudi.settings.fsdp import FsdpOptions
 
 from ..support.internals import remind_waiting_ranks_after
 from ..support.marks import slow
@@ -101,7 +102,7 @@ def test_wrap_policies(job):
     model = job().model()
 
     def wrapped(**config):
-        return [type(unit).__name__ for unit in FsdpOptions.from_config(config).units(model)]
+        return [type(unit).__name__ for unit in find_units(model, FsdpOptions.from_config(config))]
 
     assert wrapped(transformer_layer_cls_to_wrap="LlamaMLP") == ["LlamaMLP"] * 2
     assert wrapped(min_num_params=4000)[:2] == ["LlamaMLP"] * 2

@@ -6,7 +6,7 @@ import pytest
 import transformers as hf
 
 from optimum_gaudi import GaudiTrainingArguments
-from optimum_gaudi.compat.flags import FLAGS
+from optimum_gaudi.settings.old_flags import FLAGS
 
 from ..support.layouts import layout
 from ..support.ranks import on_ranks
