@@ -194,9 +194,12 @@ def test_no_message_is_lost_when_ranks_exit_with_different_ones(job):
     job.start("""
         signal.signal(signal.SIGTERM, signal.SIG_IGN)
         import atexit
-        atexit.register(ready)
         if rank == 0:
+            ready()
             wait_for("ready1")
+        else:
+            wait_for("ready0")  # or SIGTERM could reach rank 0 before it ignores it
+            atexit.register(ready)
         sys.exit(f"fault {rank}")
     """)
     assert job.finish() == (1, "gaudi-spawn: rank 0 failed:\nfault 0\ngaudi-spawn: rank 1 failed:\nfault 1\n")

@@ -145,7 +145,7 @@ def test_a_wrong_encoding_is_named(read, encoding, message):
 
 WESTERN = ["café", "Olé", "€3", "£5", "naïve", "Grüße", "¿Qué?", "ação", "Ærø", "50°C", "“Yes”", "…", "µm²", "NA"]
 WORLD = ["Люди", "日本語", "안녕", "مرحبا", "שלום", "Γειά", "😀", "gęślą", "Việt", "→"]
-ODD = ["Ã©tÃ©", "नमस्ते", "┌─┐", "\x1b[0m", "\x01", "\ufffd", "e\u0301", "+AGE-", '<meta charset="utf-16">']
+ODD = ["Ã©tÃ©", "नमस्ते", "┌─┐", "é\x1b[0m", "é\x01", "\ufffd", "e\u0301", "+AGE-", '<meta charset="utf-16">']
 FORMS = ["%s", "%s\n", '{"text": "%s"}', 'text,label\r\n"%s",1\r\n', "A plain line.\n" * 400 + "%s\n"]
 
 
@@ -169,10 +169,17 @@ def test_short_texts_come_back_as_they_were_saved(tmp_path, encoding, words, for
         assert path.read_bytes().decode(find_encoding(path)) == text
 
 
-@pytest.mark.parametrize("text", ['{"text": "€3"}', "Ã©tÃ©", "\x1b[1mbold\x1b[0m", "ID3 gustar"])
+@pytest.mark.parametrize("text", ['{"text": "€3"}', "Ã©tÃ©", "\x1b[1mé\x1b[0m", "ID3 gustar"])
 def test_utf_8_is_read_without_a_warning(read, caplog, text):
     assert read("a.txt", text)[0] == {"text": text}
     assert "--encoding" not in caplog.text
+
+
+def test_ascii_that_is_rich_in_control_characters_needs_the_flag(read):
+    text = "\x1b[1mbold\x1b[0m"
+    with pytest.raises(SystemExit, match="Pass --encoding"):
+        read("a.txt", text)
+    assert read("a.txt", text, "utf-8")[0] == {"text": text}
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "cp1252", "utf-16-le"])

@@ -52,7 +52,7 @@ def test_the_other_effects():
 @pytest.mark.host
 def test_each_unneeded_flag_gets_one_line(caplog):
     values = {"past_index": -1, "mp_parameters": "", "distribution_strategy": "fast_ddp"}
-    unneeded = {flag.name: values.get(flag.name, flag.kind(1)) for flag in FLAGS if flag.effect is None}
+    unneeded = {flag.name: values.get(flag.name, flag.kind(1)) for flag in FLAGS if flag.apply is None}
     GaudiTrainingArguments(**unneeded)
     assert [message.split()[1] for message in caplog.messages if "has no effect" in message] == list(unneeded)
 
