@@ -92,8 +92,7 @@ def all_gather_json(label: str, value: T) -> list[T]:
             if message["label"] != label:
                 reason = (
                     f"The ranks are out of step: rank {rank()} is in '{label}', and rank {other} is in "
-                    f"'{message['label']}'. Call train, evaluate, predict, log and save_model on every rank, in the "
-                    "same order."
+                    f"'{message['label']}'. Every rank must make the same calls to the trainer, in the same order."
                 )
                 _post_failure(reason)
                 raise RankError(reason)

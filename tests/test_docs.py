@@ -20,7 +20,7 @@ from .support.models import collate, examples
 
 pytestmark = pytest.mark.host
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), *sorted(ROOT.glob("examples/**/README.md"))]
+PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/*.md")), *sorted(ROOT.glob("examples/**/README.md"))]
 COMMANDS = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["scripts"]
 OUR_SCRIPT = re.compile(r"(examples|benchmarks|docs)/.*\.py")
 FLAG = re.compile(r"--[a-z][\w-]*")

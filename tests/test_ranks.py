@@ -26,7 +26,7 @@ def _agree_then_disagree():
 def test_every_rank_names_both_calls():
     for agreed, error in on_ranks(3, _agree_then_disagree):
         assert agreed == ([0, 1, 2], 7)
-        assert "'odd one'" in error and "'usual'" in error and "on every rank" in error
+        assert "'odd one'" in error and "'usual'" in error and "Every rank must" in error
 
 
 def _save_on_one_rank_only(job):

@@ -1,4 +1,4 @@
-"""All that depends on the hardware. Vendor packages are imported here only, and only when their device is used."""
+"""What differs from one kind of hardware to another. A vendor's package is imported only when its device is used."""
 
 import torch
 

@@ -1,4 +1,4 @@
-"""Which part of a tensor this rank holds. Loading, saving and clipping need to know nothing else of a layout."""
+"""Which part of a tensor this rank holds. FSDP's loading, saving and clipping are written in these terms."""
 
 from dataclasses import dataclass
 

@@ -17,7 +17,7 @@ _OP_LISTS = ("autocast_bf16_ops", "autocast_fp32_ops")
 
 
 class GaudiConfig:
-    """The settings of a `gaudi_config.json`. None is ever required, and they act on an HPU only.
+    """The settings of a `gaudi_config.json`. They are optional, and act on an HPU only.
 
     A switch that is `None` is left to the trainer. Unknown keys are kept in `other_keys` and saved again.
 

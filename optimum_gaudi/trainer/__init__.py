@@ -17,7 +17,7 @@ class GaudiTrainer(GaudiTrainerMixin, Trainer):
     order, with the Gaudi config second, works too. The model is transformed at the first train, evaluate or predict.
 
     Args:
-        gaudi_config: A `GaudiConfig`, its settings as a dict, or a path or Hub name. None is required.
+        gaudi_config: A `GaudiConfig`, its settings as a dict, or a path or Hub name. It is optional.
         tokenizer: The old name of `processing_class`.
     """
 
