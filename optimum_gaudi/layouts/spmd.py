@@ -50,6 +50,12 @@ class Spmd(Layout):
             return f"none (batches spread over {self.row_multiple} devices)"
         return f"FSDPv2 (SPMD) on a {self.row_multiple} x {self.parts} mesh"
 
+    def check_ready_made_optimizer(self) -> None:
+        raise ValueError(
+            "`optimizers` cannot be used on XLA: the move to the device replaces the parameters that they hold. "
+            "Pass `optimizer_cls_and_kwargs`, or override `create_optimizer`."
+        )
+
     def plan(self, model: nn.Module) -> None:
         if self.options is None:
             return

@@ -117,6 +117,12 @@ def test_what_cannot_work_is_refused(job, args, message):
         job(**args).arguments()
 
 
+def test_a_ready_made_optimizer_is_refused(job):
+    model = job().model()
+    with pytest.raises(ValueError, match="optimizer_cls_and_kwargs"):
+        job().trainer(model=model, optimizers=(torch.optim.SGD(model.parameters(), lr=1.0), None))
+
+
 def test_the_example(job, tmp_path, pytestconfig):
     from peft import PeftModel
 
