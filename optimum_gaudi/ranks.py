@@ -65,18 +65,16 @@ def world_size() -> int:
     return dist.get_world_size() if connected() else 1
 
 
-def _post(message: Mapping[str, object]) -> list[str]:
-    """Publish this rank's message of the next round. Returns the keys of all ranks' messages."""
-    store, number = default_store(), next(_rounds)
-    store.set(f"optimum_gaudi/{number}/{rank()}", json.dumps(message))
-    if number >= 2:  # every rank has posted the last round, so all have read the one before
-        store.delete_key(f"optimum_gaudi/{number - 2}/{rank()}")
-    return [f"optimum_gaudi/{number}/{other}" for other in range(world_size())]
+def _post(message: Mapping[str, object]) -> tuple[int, list[str]]:
+    """Publish this rank's message of the next round. Returns that round, and the keys of all ranks' messages."""
+    number = next(_rounds)
+    default_store().set(f"optimum_gaudi/{number}/{rank()}", json.dumps(message))
+    return number, [f"optimum_gaudi/{number}/{other}" for other in range(world_size())]
 
 
 def _post_failure(reason: str) -> None:
     with suppress(dist.DistError):  # this process may host the store, so it gives the others time to read
-        default_store().wait(_post({"failure": reason}), _FAILURE_GRACE)
+        default_store().wait(_post({"failure": reason})[1], _FAILURE_GRACE)
 
 
 def all_gather_json(label: str, value: T) -> list[T]:
@@ -85,7 +83,8 @@ def all_gather_json(label: str, value: T) -> list[T]:
         return [value]
     values = []
     try:
-        for other, key in enumerate(_post({"label": label, "value": value})):
+        number, keys = _post({"label": label, "value": value})
+        for other, key in enumerate(keys):
             message = json.loads(default_store().get(key))
             if "failure" in message:
                 raise RankError(f"Rank {other} failed, so rank {rank()} stops too. {message['failure']}")
@@ -97,6 +96,8 @@ def all_gather_json(label: str, value: T) -> list[T]:
                 _post_failure(reason)
                 raise RankError(reason)
             values.append(message["value"])
+        # Every rank has posted this round, so all have read the one before.
+        default_store().delete_key(f"optimum_gaudi/{number - 1}/{rank()}")
     except dist.DistError as error:
         raise RankError(f"Rank {rank()} lost contact with another rank; see that rank's output. {error}") from error
     return values

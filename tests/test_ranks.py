@@ -1,5 +1,7 @@
 """Ranks that reach different calls get an error that names both, instead of each other's values."""
 
+import time
+
 import pytest
 import torch.distributed as dist
 
@@ -19,6 +21,9 @@ def _error_of(action):
 
 def _agree_then_disagree():
     dist.init_process_group("gloo")
+    if ranks.rank() == 2:  # it is still reading one round while the others fail in the next
+        store = ranks.default_store
+        ranks.default_store = lambda: time.sleep(0.1) or store()
     agreed = ranks.all_gather_json("ranks", ranks.rank()), ranks.broadcast_json("first", ranks.rank() + 7)
     return agreed, _error_of(lambda: ranks.all_gather_json("odd one" if ranks.rank() == 1 else "usual", None))
 
