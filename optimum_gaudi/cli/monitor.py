@@ -166,7 +166,10 @@ def main(words: list[str]) -> None:
         except OSError as error:
             _send(launcher, age=0, exit_code=1, ended=True, message=f"On {socket.gethostname()}: {error}")
         finally:
-            end_descendants()
+            # A background job may go on until the last rank ends, when the launcher stops it. Only torchrun allows
+            # that: the other starters wait for its output to close, and may be on another host than the launcher.
+            if orders or given["starter"] != ["torchrun"]:
+                end_descendants()
 
 
 if __name__ == "__main__":

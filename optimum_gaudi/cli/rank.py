@@ -6,6 +6,7 @@ It imports nothing from the package, so that the script decides what is imported
 
 import json
 import os
+import re
 import sys
 import time
 import traceback
@@ -19,6 +20,8 @@ ERROR_FILE = "error.json"
 # Appears once the launcher holds a rank's sys.exit("message"). It prints that once, so the ranks need print nothing.
 QUIET_FILE = "quiet"
 _SECONDS_FOR_QUIET = 5
+# The errors that a rank gets because another has left. Any other error is news, and is never kept quiet.
+_LOST_RANK = re.compile(r"gloo|[hn]ccl|Connection (closed|reset)|Dist\w*Error|RankError", re.IGNORECASE)
 
 
 def _report(error: BaseException, run_dir: Path) -> None:
@@ -58,7 +61,8 @@ def main(script_argv: list[str]) -> None:
         script_frames = error.__traceback__.tb_next if error.__traceback__ else None
         if is_rank := os.getpid() == pid:  # A forked child's error is not the rank's.
             _report(error.with_traceback(script_frames), run_dir)
-        if is_rank and (run_dir / QUIET_FILE).exists():
+        expected = isinstance(error, SystemExit) or _LOST_RANK.search(f"{type(error).__name__}: {error}")
+        if is_rank and expected and (run_dir / QUIET_FILE).exists():
             sys.exit(1)
         if isinstance(error, SystemExit):
             raise

@@ -32,9 +32,13 @@ def supervise(launch: Launch, monitors: Monitors, shutdown_timeout: float) -> in
         cleanup.callback(_kill_ranks, starter, monitors)
         _watch(starter, monitors, received)
         if stop_signal := next(iter(received), None):
-            _stop_ranks(monitors, received, shutdown_timeout)
+            patience = f"the ranks have {shutdown_timeout:g} s to finish"
+            say(f"got {stop_signal.name}; {patience}. Press Ctrl-C to end them now.")
+            _stop_ranks(monitors, stop_signal, received, shutdown_timeout)
+        if starter_died := bool(starter.poll()) and not stop_signal and not monitors.failures:
+            _stop_ranks(monitors, signal.SIGTERM, received, _SECONDS_AFTER_FAILURE)
 
-    failure = _first_failure(monitors.failures)
+    failure = None if starter_died else _first_failure(monitors.failures)
     if failure:
         # Ranks leave it to the launcher to print a sys.exit("message"). Most often they all have the same one.
         others = {each.message: each for each in monitors.failures if each.quiet and each.message != failure.message}
@@ -62,11 +66,10 @@ def _watch(starter: subprocess.Popen[bytes], monitors: Monitors, received: list[
         time.sleep(_POLL_SECONDS)
 
 
-def _stop_ranks(monitors: Monitors, received: list[signal.Signals], timeout: float) -> None:
-    say(f"got {received[0].name}; the ranks have {timeout:g} s to finish. Press Ctrl-C to end them now.")
+def _stop_ranks(monitors: Monitors, number: int, received: list[signal.Signals], timeout: float) -> None:
     deadline = time.monotonic() + timeout
     while running := len(monitors.running):
-        monitors.send_once(received[0])
+        monitors.send_once(number)
         if time.monotonic() > deadline or signal.SIGINT in received[1:]:
             say(f"killing {running} rank(s) that did not finish. --shutdown_timeout sets how long they may take.")
             return

@@ -171,9 +171,10 @@ def test_a_message_that_every_rank_exits_with_is_shown_once(job):
 @pytest.mark.parametrize("collective", ["pipe", pytest.param("gloo", marks=pytest.mark.slow)])
 def test_a_rank_that_waits_for_one_that_exits_with_a_message_adds_no_traceback(job, collective):
     # As when rank 0 reads the data first. A pipe breaks as a collective does, and needs no torch.
+    broken = 'RuntimeError("Connection closed by peer")'
     connect, wait = {
         "gloo": ('import torch.distributed as dist; dist.init_process_group("gloo")', "dist.barrier()"),
-        "pipe": ('pipe = os.open("pipe", os.O_RDONLY if rank else os.O_WRONLY)', "os.read(pipe, 1)[0]"),
+        "pipe": ('pipe = os.open("pipe", os.O_RDONLY if rank else os.O_WRONLY)', f"os.read(pipe, 1); raise {broken}"),
     }[collective]
     os.mkfifo(job.folder / "pipe")
     job.start(f"""
@@ -187,6 +188,51 @@ def test_a_rank_that_waits_for_one_that_exits_with_a_message_adds_no_traceback(j
     assert code == 1
     assert output.endswith("gaudi-spawn: rank 0 failed:\ndata.csv, line 3: no label\n")
     assert output.count("no label") == 1 and "Traceback" not in output
+
+
+@under(quick=["mpirun"])
+def test_an_error_of_its_own_is_shown_after_another_rank_exited_with_a_message(job):
+    job.start("""
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)
+        import atexit
+        if rank == 0:
+            wait_for("ready1")
+            atexit.register(ready)
+            sys.exit("stopping")
+        ready()
+        wait_for("ready0")
+        raise OSError("the save failed")
+    """)
+    code, output = job.finish()
+    assert code == 1 and "OSError: the save failed" in output and output.endswith("rank 0 failed:\nstopping\n")
+
+
+@under(quick=[], slow=["torchrun"])
+def test_a_background_job_lives_until_the_last_rank_ends(job):
+    job.start("""
+        if rank == 0:
+            ready(subprocess.Popen(["sh", "-c", "sleep 2; touch uploaded; exec sleep 300"]).pid)
+        else:
+            ready()
+            wait_for("uploaded")
+    """)
+    assert job.finish() == (0, "")
+    assert job.survivors() == []
+
+
+@under(quick=[], slow=["torchrun"])
+def test_ranks_get_sigterm_when_the_starter_is_killed(job):
+    job.start("""
+        signal.signal(signal.SIGTERM, lambda *_: (Path(f"saved{rank}").touch(), sys.exit()))
+        ready()
+        time.sleep(300)
+    """)
+    job.wait_for("ready0", "ready1")
+    (starter,) = psutil.Process(job.process.pid).children()
+    starter.kill()
+    code, output = job.finish()
+    assert code == 1 and "the process that starts the ranks ended with code -9" in output
+    assert (job.folder / "saved0").exists() and (job.folder / "saved1").exists()
 
 
 @under(quick=["mpirun"])
