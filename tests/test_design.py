@@ -74,6 +74,15 @@ def test_arguments_that_change_after_construction_take_effect(job, caplog):
     assert all(text in caplog.text for text in ("14 layers converted", "eager attention", "loss: skip_padding."))
 
 
+def test_callbacks_that_outlive_their_trainer_do_not_keep_its_model(job):
+    trainer = job(max_steps=1, fp8=True).trainer()
+    trainer.train()
+    callbacks, model = trainer.callback_handler.callbacks, weakref.ref(trainer.model)
+    del trainer
+    gc.collect()
+    assert callbacks and model() is None
+
+
 @pytest.mark.parametrize(("ours", "stock"), [(GaudiTrainer, hf.Trainer), (GaudiSeq2SeqTrainer, hf.Seq2SeqTrainer)])
 def test_help_shows_the_real_parameters(ours, stock):
     expected = [*inspect.signature(stock).parameters, "gaudi_config", "tokenizer"]

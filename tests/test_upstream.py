@@ -45,6 +45,8 @@ def test_so_does_a_hook_with_other_parameters(monkeypatch, hook, changed):
 def test_a_script_may_still_patch_a_hook(job, monkeypatch):
     calls = []
     monkeypatch.setattr(hf.Trainer, "_get_grad_norm", lambda self, m, grad_norm=None: calls.append(m))
+    monkeypatch.setattr(hf.Trainer, "_save", lambda *_: None)
+    monkeypatch.setattr(hf.Trainer, "_load_from_checkpoint", lambda self, path: None)
     job(max_steps=1).trainer().train()
     assert len(calls) == 1
 

@@ -118,8 +118,8 @@ class BatchPipeline:
 
     # Each batch
 
-    def begin_loop(self) -> None:
-        self._first_of_loop = True
+    def begin_loop(self, settings: BatchSettings) -> None:
+        self.settings, self._first_of_loop = settings, True
 
     def training_step(self, given: object, full_rows: int) -> Step:
         if not isinstance(given, Mapping) or not (self.packs or self.chunking or self.buckets):

@@ -25,6 +25,7 @@ from .weights import load_extra_weights, load_weights, save_extra_weights, weigh
 
 SCHEDULER = "scheduler.pt"
 Action = Callable[[], object]
+Names = Callable[[], list[str]]
 
 
 @dataclass(frozen=True)
@@ -58,12 +59,12 @@ class Store(ABC):
         stock()
         load_extra_weights(model, self.layout, folder)
 
-    def load_optimizer(self, trained: Trained, folder: Path, decayed: list[str], stock: Action) -> None:
+    def load_optimizer(self, trained: Trained, folder: Path, decayed: Names, stock: Action) -> None:
         """With the scheduler. `decayed` names the parameters that have weight decay."""
         if not (folder / SCHEDULER).exists():
             stock()
             return
-        regroup = load_optimizer(trained.model, trained.optimizer, self.layout, folder, decayed)
+        regroup = load_optimizer(trained.model, trained.optimizer, self.layout, folder, decayed())
         schedule = torch.load(folder / SCHEDULER, weights_only=True)
         trained.scheduler.load_state_dict({key: regroup(value) for key, value in schedule.items()})
 
@@ -87,7 +88,7 @@ class WholeStore(Store):
         else:
             super().load_model(model, folder, stock)
 
-    def load_optimizer(self, trained: Trained, folder: Path, decayed: list[str], stock: Action) -> None:
+    def load_optimizer(self, trained: Trained, folder: Path, decayed: Names, stock: Action) -> None:
         from_fsdp = (folder / SETTINGS).exists() or (folder / "optimizer.bin").exists()
         # AdamW's file also names its kernel, and stock would take over the choice of another device.
         held = (parameter for group in trained.optimizer.param_groups for parameter in group["params"])
@@ -117,7 +118,7 @@ class DeepSpeedStore(Store):
     def save_optimizer(self, trained: Trained, folder: Path, leader: bool, stock: Action) -> None:
         stock()
 
-    def load_optimizer(self, trained: Trained, folder: Path, decayed: list[str], stock: Action) -> None:
+    def load_optimizer(self, trained: Trained, folder: Path, decayed: Names, stock: Action) -> None:
         stock()
 
     def check(self, folder: Path) -> None:

@@ -11,7 +11,6 @@ from typing import Any
 
 import torch
 from torch import nn
-from transformers.training_args import OptimizerNames
 
 from ..forwards import Forward, temporary_forward
 from ..fp8.engine import Engine
@@ -81,7 +80,7 @@ class Hpu(Device):
             )
 
     def configure(self, config: GaudiConfig) -> None:
-        self.config, optim = config, OptimizerNames(self.settings.optim).value
+        self.config, optim = config, getattr(self.settings.optim, "value", self.settings.optim)
         if config.use_dynamic_shapes:
             _torch_hpu().enable_dynamic_shape()
         if config.use_fused_adam and not optim.startswith("adamw_torch"):

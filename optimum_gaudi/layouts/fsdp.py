@@ -93,7 +93,7 @@ class Fsdp(Layout):
         root = self.shard(model, dtypes)
         self.parameters = _parameters(model)
         for method in filter(partial(hasattr, model), ("save_pretrained", "merge_and_unload")):
-            vars(model)[method] = partial(_only_with_whole_weights, method, getattr(model, method))
+            setattr(model, method, partial(_only_with_whole_weights, method, getattr(model, method)))
         self.load_from_rank_zero(model, sources)
         return root
 

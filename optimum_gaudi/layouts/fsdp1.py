@@ -77,7 +77,7 @@ class Fsdp1(Fsdp):
         if not root.cpu_offload.offload_params:
             vars(root)["no_sync"] = nullcontext
         if generate := getattr(model, "generate", None):
-            vars(model)["generate"] = partial(_with_root_weights, root, generate)
+            model.generate = partial(_with_root_weights, root, generate)  # type: ignore[assignment]
         self._wrappers = FullyShardedDataParallel.fsdp_modules(root)
         self._find_pieces(model, {name: tensors[name].shape for name in dtypes if name not in whole})
         return root

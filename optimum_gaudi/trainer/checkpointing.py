@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, cast
 
@@ -103,7 +104,7 @@ class Checkpointer:
         self.store.load_model(self.trainer.model, folder, stock)
 
     def load_optimizer(self, folder: Path, stock: Action) -> None:
-        decayed = self.trainer.get_decay_parameter_names(self.trainer.model)
+        decayed = partial(self.trainer.get_decay_parameter_names, self.trainer.model)
         self.store.load_optimizer(self._trained(), folder, decayed, stock)
         if fp8 := self.runtime.prepare(self.trainer).fp8:
             load_fp8_state(fp8, self.runtime.layout.tp_size, folder)

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -20,7 +20,7 @@ from . import upstream
 from .checkpointing import Checkpointer
 from .constructor import resolve_gaudi_config, take_gaudi_config
 from .metrics import device_metrics
-from .runtime import Runtime, RuntimeEvents, build_layout
+from .runtime import Runtime, build_layout
 from .upstream import Count
 
 if TYPE_CHECKING:  # the mixin is always combined with a Trainer class
@@ -51,7 +51,7 @@ class GaudiTrainerMixin(_Trainer):
             super().__init__(*positional, **keywords)
         if self.args.enable_jit_checkpoint:
             self.add_callback(self._gaudi.preemption)
-        self.add_callback(RuntimeEvents(self._gaudi))
+        self.add_callback(self._gaudi.events)
         if self.optimizer is not None or self.lr_scheduler is not None:
             self._gaudi.layout.check_ready_made_optimizer()
 
@@ -120,7 +120,8 @@ class GaudiTrainerMixin(_Trainer):
         return model, loader
 
     def _run_epoch(self, model: nn.Module, epoch: int, train_dataloader: Loader, **keywords: Any) -> None:  # type: ignore[override]
-        with self._gaudi.run.epoch(train_dataloader):
+        assert self._gaudi.training is not None, "stock calls _prepare_for_training first"
+        with self._gaudi.training.epoch(train_dataloader):
             super()._run_epoch(model=model, epoch=epoch, train_dataloader=train_dataloader, **keywords)
 
     def get_resumed_dataloader(self, dataloader: Loader, num_batches: int) -> Loader:
@@ -157,7 +158,7 @@ class GaudiTrainerMixin(_Trainer):
         return self._gaudi.layout.clip_gradients(0, stock) if grad_norm is None else stock()
 
     def _maybe_log_save_evaluate(self, *positional: Any, **keywords: Any) -> None:
-        with self._gaudi.run.between_steps():
+        with run.between_steps() if (run := self._gaudi.training) else nullcontext():
             super()._maybe_log_save_evaluate(*positional, **keywords)
         self._gaudi.preemption.exit_if_due()
 

@@ -9,7 +9,7 @@ from contextlib import contextmanager, nullcontext
 from typing import TYPE_CHECKING, cast
 
 from torch import nn
-from transformers import PreTrainedModel, TrainerCallback, TrainingArguments
+from transformers import PreTrainedModel
 
 from .. import ranks
 from ..batching.pipeline import BatchPipeline, Prediction
@@ -27,7 +27,7 @@ from . import upstream
 from .compilation import compiling
 from .prepare import Prepared, prepare
 from .training import TrainingRun
-from .watchers import Preemption, Trace
+from .watchers import Preemption, StepEvents
 
 if TYPE_CHECKING:
     from .mixin import GaudiTrainerMixin
@@ -39,7 +39,7 @@ class Runtime:
     def __init__(self, args: GaudiArgumentsMixin, config: GaudiConfig | None) -> None:
         self.layout = build_layout(args, config)
         self.preemption = Preemption()
-        self.evaluation_trace = self._trace(args, "eval", args.profiling_warmup_steps_eval, args.profiling_steps_eval)
+        self.events = StepEvents(self.device, args)
         self.prepared: Prepared | None = None  # None until the first train, evaluate or predict
         self.batches: BatchPipeline | None = None  # likewise
         self.training: TrainingRun | None = None  # None outside `train`
@@ -57,9 +57,6 @@ class Runtime:
             self.prepared = prepared = prepare(trainer.model, trainer.args, self.layout, trainer.accelerator)
             trainer.model_wrapped = self.layout.wrap(lambda: prepared.root, stock=lambda: trainer.model_wrapped)
         return self.prepared
-
-    def _trace(self, args: GaudiArgumentsMixin, phase: str, warmup: int, steps: int) -> Trace:
-        return Trace(self.device, phase, warmup, steps, args.profiling_record_shapes, args.profiling_with_stack)
 
     def _new_pipeline(self, trainer: "GaudiTrainerMixin") -> BatchPipeline:
         root, settings = self.prepare(trainer).root, BatchSettings.read(trainer.args)
@@ -82,19 +79,10 @@ class Runtime:
         return chosen
 
     def begin_training(self, trainer: "GaudiTrainerMixin") -> None:
-        args = trainer.args
-        self.layout.after_optimizer(_trained(trainer.model), args.max_grad_norm)
+        self.layout.after_optimizer(_trained(trainer.model), trainer.args.max_grad_norm)
         self.batches = self._new_pipeline(trainer)
         self.batches.prove_for_training()
-        trace = self._trace(args, "train", args.profiling_warmup_steps, args.profiling_steps)
-        self.training = TrainingRun(trainer, self.batches, trace)
-
-    @property
-    def run(self) -> TrainingRun:
-        """For the hooks that only stock's training loop calls."""
-        if self.training is None:
-            raise RuntimeError("This method is a part of `train`, and needs the set-up of `_prepare_for_training`.")
-        return self.training
+        self.training = TrainingRun(trainer, self.batches)
 
     def begin_step(self, batches: list[object]) -> list[object]:
         """They stay on the host to be reshaped, unless a subclass's own step expects them on the device."""
@@ -120,7 +108,7 @@ class Runtime:
         self.layout.before_evaluation(model, accelerator)
         if self.batches is None or self.batches.model is not model:
             self.batches = self._new_pipeline(trainer)
-        self.batches.begin_loop()
+        self.batches.begin_loop(BatchSettings.read(trainer.args))
         generating = getattr(trainer.args, "predict_with_generate", False)
         padding = self.batches.buckets is not None and not generating
         with (
@@ -131,42 +119,16 @@ class Runtime:
         ):
             yield
         self.layout.reshard(model)
-        self.evaluation_trace.finish(trainer.args.output_dir)
+        self.events.evaluation.finish()
 
     def predict(self, trainer: "GaudiTrainerMixin", inputs: object, stock: Callable[..., Prediction]) -> Prediction:
-        self.evaluation_trace.before_step()
+        self.events.evaluation.before_step()
         if self.batches is not None and self.pads_predictions:
             output = self.batches.prediction(inputs, trainer.args.eval_batch_size, trainer.label_names, stock)
         else:
             output = stock(inputs)
-        self.device.mark_step()  # see `on_prediction_step`
+        self.device.mark_step()  # see `StepEvents.on_prediction_step`
         return output
-
-
-class RuntimeEvents(TrainerCallback):
-    """The moments for which stock has a callback event and no method."""
-
-    def __init__(self, runtime: Runtime) -> None:
-        self.runtime = runtime
-
-    def on_step_begin(self, *_: object, **__: object) -> None:
-        if run := self.runtime.training:
-            run.trace.before_step()
-
-    def on_step_end(self, args: TrainingArguments, *_: object, **__: object) -> None:
-        self.runtime.device.mark_step()
-        if run := self.runtime.training:
-            run.trace.after_step(args.output_dir)
-
-    def on_train_end(self, args: TrainingArguments, *_: object, **__: object) -> None:
-        if run := self.runtime.training:
-            run.trace.finish(args.output_dir)
-
-    def on_prediction_step(self, args: TrainingArguments, *_: object, **__: object) -> None:
-        # Stock has just appended to its results, in a new shape each time. On a lazy device, a mark before and one
-        # after keep that out of the model's graph.
-        self.runtime.device.mark_step()
-        self.runtime.evaluation_trace.after_step(args.output_dir)
 
 
 def build_layout(args: GaudiArgumentsMixin, config: GaudiConfig | None) -> Layout:

@@ -12,15 +12,15 @@ from ..settings import CompileSettings
 from . import upstream
 from .compilation import compiling
 from .metrics import Throughput
-from .watchers import ShapeWatch, Trace
+from .watchers import ShapeWatch
 
 if TYPE_CHECKING:
     from .mixin import GaudiTrainerMixin
 
 
 class TrainingRun:
-    def __init__(self, trainer: "GaudiTrainerMixin", batches: BatchPipeline, trace: Trace) -> None:
-        self.trainer, self.batches, self.trace = trainer, batches, trace
+    def __init__(self, trainer: "GaudiTrainerMixin", batches: BatchPipeline) -> None:
+        self.trainer, self.batches = trainer, batches
         self.layout, self.device, args = batches.layout, batches.device, trainer.args
         self.throughput = Throughput(
             self.device, args.throughput_warmup_steps, args.adjust_throughput, trainer.get_tp_size()

@@ -21,15 +21,15 @@ from ..training_args import GaudiArgumentsMixin
 
 Count = torch.Tensor | int | None  # stock's `num_items_in_batch`
 
-# The private methods that we override or call, with their parameters. Those that end in "=" are passed by keyword.
+# The private methods that we override or call, with the parameters that we need. "=" marks one passed by keyword.
 HOOKS = {
     "_build_accelerator_args": "",
     "_clip_grad_norm": "model",
     "_finish_current_push": "",
-    "_get_grad_norm": "model grad_norm=",
+    "_get_grad_norm": "model grad_norm",
     "_get_output_dir": "trial",
     "_load_best_model": "",
-    "_load_from_checkpoint": "resume_from_checkpoint model",
+    "_load_from_checkpoint": "resume_from_checkpoint",
     "_load_optimizer_and_scheduler": "checkpoint",
     "_maybe_log_save_evaluate": "",
     "_move_model_to_device": "model device",
@@ -37,7 +37,7 @@ HOOKS = {
     "_prepare_inputs": "inputs",
     "_push_from_checkpoint": "checkpoint_folder",
     "_run_epoch": "model= epoch= train_dataloader=",
-    "_save": "output_dir state_dict=",
+    "_save": "output_dir state_dict",
     "_save_checkpoint": "model trial",
     "_save_optimizer_and_scheduler": "output_dir",
     "_wrap_model": "model training dataloader",

@@ -10,6 +10,7 @@ from transformers import TrainerCallback, TrainerControl
 from .. import ranks
 from ..devices.base import Device
 from ..messages import warn_rank_zero
+from ..training_args import GaudiArgumentsMixin
 
 _MANY_COMPILATIONS = 16
 
@@ -17,30 +18,31 @@ _MANY_COMPILATIONS = 16
 class Trace:
     """Profiles `steps` steps after the first `warmup` ones, once, into a Chrome trace."""
 
-    def __init__(self, device: Device, phase: str, warmup: int, steps: int, shapes: bool, stacks: bool) -> None:
-        self.device, self.phase, self.warmup, self.steps = device, phase, warmup, steps
-        self.shapes, self.stacks, self.done = shapes, stacks, 0
+    def __init__(self, device: Device, args: GaudiArgumentsMixin, phase: str, warmup: int, steps: int) -> None:
+        self.device, self.args, self.phase, self.warmup, self.steps = device, args, phase, warmup, steps
+        self.done = 0
         self.profiler: torch.profiler.profile | None = None
 
     def before_step(self) -> None:
         if self.steps and self.done == self.warmup and self.profiler is None:
             kinds = torch.profiler.ProfilerActivity
-            activities = {kinds.CPU, getattr(kinds, self.device.torch_device.type.upper(), kinds.CPU)}
             self.profiler = torch.profiler.profile(
-                activities=activities, record_shapes=self.shapes, with_stack=self.stacks
+                activities={kinds.CPU, getattr(kinds, self.device.torch_device.type.upper(), kinds.CPU)},
+                record_shapes=self.args.profiling_record_shapes,
+                with_stack=self.args.profiling_with_stack,
             )
             self.profiler.start()
 
-    def after_step(self, output_dir: str | None) -> None:
+    def after_step(self) -> None:
         self.done += 1
         if self.done == self.warmup + self.steps:
-            self.finish(output_dir)
+            self.finish()
 
-    def finish(self, output_dir: str | None) -> None:
+    def finish(self) -> None:
         if self.profiler is not None:
             self.device.synchronize()
             self.profiler.stop()
-            path = Path(output_dir or "") / "profile" / f"{self.phase}-rank{ranks.rank()}.json"
+            path = Path(self.args.output_dir) / "profile" / f"{self.phase}-rank{ranks.rank()}.json"
             path.parent.mkdir(parents=True, exist_ok=True)
             self.profiler.export_chrome_trace(str(path))
             warn_rank_zero(f"The profiler's trace is in {path}.")
@@ -49,6 +51,34 @@ class Trace:
                 f"No {self.phase} trace was written: its {self.done} step(s) ended within {self.warmup} of warm-up."
             )
         self.profiler, self.steps = None, 0
+
+
+class StepEvents(TrainerCallback):
+    """Launches a lazy device's work and drives the traces, at the moments for which stock has no method."""
+
+    def __init__(self, device: Device, args: GaudiArgumentsMixin) -> None:
+        self.device = device
+        self.training = Trace(device, args, "train", 0, 0)
+        self.evaluation = Trace(device, args, "eval", args.profiling_warmup_steps_eval, args.profiling_steps_eval)
+
+    def on_train_begin(self, args: GaudiArgumentsMixin, *_: object, **__: object) -> None:  # type: ignore[override]
+        self.training = Trace(self.device, args, "train", args.profiling_warmup_steps, args.profiling_steps)
+
+    def on_step_begin(self, *_: object, **__: object) -> None:
+        self.training.before_step()
+
+    def on_step_end(self, *_: object, **__: object) -> None:
+        self.device.mark_step()
+        self.training.after_step()
+
+    def on_train_end(self, *_: object, **__: object) -> None:
+        self.training.finish()
+
+    def on_prediction_step(self, *_: object, **__: object) -> None:
+        # Stock has just appended to its results, in a new shape each time. On a lazy device, a mark before and one
+        # after keep that out of the model's graph.
+        self.device.mark_step()
+        self.evaluation.after_step()
 
 
 class ShapeWatch:

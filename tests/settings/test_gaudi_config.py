@@ -1,4 +1,5 @@
 import json
+import pickle
 
 import pytest
 import torch
@@ -69,6 +70,18 @@ def test_absurd_files_are_refused(job, tmp_path, option, content, message):
     (tmp_path / "config.json").write_text(content)
     with pytest.raises(ValueError, match=message):
         job(fsdp=option == "fsdp_config", **{option: str(tmp_path / "config.json")}).trainer()
+
+
+def test_a_config_that_the_first_release_pickled_opens():
+    assert pickle.loads(b"coptimum_gaudi.compat.gaudi_config\nGaudiConfig\n.") is GaudiConfig
+
+
+@pytest.mark.hpu
+def test_a_config_goes_with_an_optimizer_that_stock_does_not_know(job, caplog):
+    args = job().arguments()
+    args.optim = "my_sgd"  # for a subclass's own create_optimizer
+    job().trainer(args=args, gaudi_config=GaudiConfig(use_fused_adam=True))
+    assert "optim=my_sgd was asked for" in caplog.text
 
 
 def test_the_old_name_of_the_tokenizer_and_set_seed(job):

@@ -1,0 +1,1 @@
+"""Former module paths that users' pickles may name."""
