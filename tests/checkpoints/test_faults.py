@@ -11,6 +11,8 @@ import time
 from contextlib import suppress
 
 import pytest
+import safetensors.torch
+import torch
 import transformers as hf
 
 from ..support.internals import before_each_exchange
@@ -30,6 +32,16 @@ class Stages(hf.TrainerCallback):
         self.fatal, self.seen, self.saving = fatal, [], False
         before_each_exchange(lambda: self.reach("exchange"))
         sys.addaudithook(self.audit)
+        # These write in native code, which the audit hook does not see.
+        safetensors.torch.serialize_file = self.announcing(safetensors.torch.serialize_file)
+        torch.save = self.announcing(torch.save)
+
+    def announcing(self, write):
+        def announced(*args, **kwargs):
+            self.reach("write")
+            return write(*args, **kwargs)
+
+        return announced
 
     def audit(self, event, details):
         if event in ("os.rename", "os.remove", "os.rmdir", "os.mkdir") or (
@@ -63,7 +75,8 @@ def test_a_kill_at_each_stage_of_a_save(job, on_layout, tmp_path, who, stride):
     run = job(fsdp=True, fp8=True, config={"attention_dropout": 0.1})
     victim = int(who == "rank 1")
     unbroken, stages = on_ranks(2, _train_until, saving(run, tmp_path / "unbroken"))[victim]
-    assert {"exchange", "os.rename"} <= set(stages)
+    assert "exchange" in stages and stages.count("write") >= 3  # optimizer shard, FP8 state, random state
+    assert ("os.rename" in stages) == (victim == 0)
     for stage in range(len(who) % stride, len(stages), stride):
         broken = saving(run, tmp_path / str(stage))
         with pytest.raises(RanksFailed):
