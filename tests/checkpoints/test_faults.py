@@ -15,7 +15,7 @@ import safetensors.torch
 import torch
 import transformers as hf
 
-from ..support.internals import before_each_exchange
+from ..support.internals import before_each_call, before_each_exchange
 from ..support.marks import slow
 from ..support.ranks import RanksFailed, on_ranks, rank
 from ..support.runs import oracle, train
@@ -33,15 +33,8 @@ class Stages(hf.TrainerCallback):
         before_each_exchange(lambda: self.reach("exchange"))
         sys.addaudithook(self.audit)
         # These write in native code, which the audit hook does not see.
-        safetensors.torch.serialize_file = self.announcing(safetensors.torch.serialize_file)
-        torch.save = self.announcing(torch.save)
-
-    def announcing(self, write):
-        def announced(*args, **kwargs):
-            self.reach("write")
-            return write(*args, **kwargs)
-
-        return announced
+        before_each_call(safetensors.torch, "serialize_file", lambda: self.reach("write"))
+        before_each_call(torch, "save", lambda: self.reach("write"))
 
     def audit(self, event, details):
         if event in ("os.rename", "os.remove", "os.rmdir", "os.mkdir") or (

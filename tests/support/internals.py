@@ -47,14 +47,18 @@ def measure_rates_with(clock, monkeypatch):
 # These last as long as the process, so call them on ranks that `on_ranks` started.
 
 
-def before_each_exchange(action):
-    exchange = ranks.all_gather_json
+def before_each_call(module, name, action):
+    function = getattr(module, name)
 
     def announced(*args, **kwargs):
         action()
-        return exchange(*args, **kwargs)
+        return function(*args, **kwargs)
 
-    ranks.all_gather_json = announced
+    setattr(module, name, announced)
+
+
+def before_each_exchange(action):
+    before_each_call(ranks, "all_gather_json", action)
 
 
 def remind_waiting_ranks_after(seconds):
