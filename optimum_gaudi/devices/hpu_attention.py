@@ -1,7 +1,7 @@
 """FusedSDPA for every model that uses transformers' attention and mask registries."""
 
 from collections.abc import Mapping
-from typing import Any, cast
+from typing import Any, TypedDict, Unpack, cast
 
 import torch
 from torch import nn
@@ -19,6 +19,17 @@ from .base import FUSED_ATTENTION
 
 UNFUSED_ATTENTION = "gaudi_sdpa"
 _BEYOND_THE_KERNEL = ("position_bias", "softcap", "s_aux")
+
+
+class MaskSettings(TypedDict, total=False):
+    """The arguments of stock's `sdpa_mask` that it needs or that we touch. Its others pass through."""
+
+    batch_size: int
+    q_length: int
+    kv_length: int
+    attention_mask: torch.Tensor | None
+    allow_is_causal_skip: bool
+    allow_is_bidirectional_skip: bool
 
 
 class Attention:
@@ -49,14 +60,14 @@ class Attention:
         real = mask.bool()
         return bool((real[:, :-1] >= real[:, 1:]).all() if self.right_padding_is_harmless else real.all())
 
-    def mask(self, **settings: Any) -> torch.Tensor | None:
+    def mask(self, **settings: Unpack[MaskSettings]) -> torch.Tensor | None:
         """As stock's mask, which reads the padding back from the device to see whether it can be skipped."""
         if settings.get("attention_mask") is None:
             return sdpa_mask(**settings)
         if self.padding_is_harmless and settings.get("allow_is_causal_skip", True):
             settings["attention_mask"] = None
         else:
-            settings.update(allow_is_causal_skip=False, allow_is_bidirectional_skip=False)
+            settings["allow_is_causal_skip"] = settings["allow_is_bidirectional_skip"] = False
         return sdpa_mask(**settings)
 
     def forward(
