@@ -49,11 +49,11 @@ docs: $(READY)
 sweep: $(READY)
 	$(BIN)/python -m tests.sweep.run
 
-# DATA: a JSON Lines file with instruction, input and output. docs/performance.md names the one for its figures.
-DATA ?= examples/data/train.jsonl
+# DATA: a JSON Lines file with instruction, input and output. Without it the benchmark makes its own rows.
+# WORKERS: how many routes run at a time. Each needs a core and up to 10 GB.
 bench: $(READY)
 	$(BIN)/pip install --quiet matplotlib
-	$(BIN)/python benchmarks/work.py $(DATA) --chart out/work.svg
+	$(BIN)/python benchmarks/work.py $(DATA) $(if $(WORKERS),--workers $(WORKERS)) --chart out/work.svg
 
 # The quick tests, with their ranks and subprocesses: these variables make every Python process measure itself.
 MEASURED = COVERAGE_PROCESS_START=$(abspath pyproject.toml) COVERAGE_FILE=$(abspath .coverage)
