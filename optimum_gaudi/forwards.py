@@ -63,5 +63,10 @@ def wrap_forward(module: nn.Module, wrap: Callable[[Forward], Forward]) -> None:
 
 
 def temporary_forward(module: nn.Module, forward: Forward) -> AbstractContextManager[None]:
-    """For HPU graphs, the chunked loss and probes, which hold for one loop or one pass."""
+    """For HPU graphs, the shortcuts and probes, which hold for one loop or one pass."""
     return override(module, "forward", forward)
+
+
+def class_forward(module: nn.Module) -> AbstractContextManager[None]:
+    """For probes: without what accelerate, a device or the user has put around the `forward` of its class."""
+    return temporary_forward(module, MethodType(type(module).forward, module))

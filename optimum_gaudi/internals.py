@@ -29,6 +29,7 @@ TESTED = {
     "deepspeed": "<=0.20.3",
 }
 
+_HOOKS = " _forward_pre_hooks _forward_hooks _backward_pre_hooks _backward_hooks"
 # For each upstream module, the names that it must still have, or use in its functions.
 NAMES = {
     "accelerate.accelerator": "_is_accelerate_prepared",
@@ -36,7 +37,7 @@ NAMES = {
     "torch.distributed.fsdp._common_utils": "_fsdp_flattened _fsdp_wrapped_module",
     "torch.distributed.fsdp._init_utils": "_handle _HYBRID_SHARD_ZERO2",
     "torch.nn.modules.batchnorm": "_BatchNorm",
-    "torch.nn.modules.module": "_modules _parameters",
+    "torch.nn.modules.module": f"_modules _parameters {_HOOKS} {_HOOKS.replace(' ', ' _global')}",
     "transformers.core_model_loading": "_weight_conversions",
     "transformers.distributed.fsdp": "_is_fsdp_managed_module",
     "transformers.integrations.hub_kernels": "_kernels_device",
@@ -100,6 +101,18 @@ def dynamo_settings(settings: Mapping[str, object]) -> AbstractContextManager[ob
 def submodules(module: nn.Module) -> dict[str, nn.Module | None]:
     """The module's own table of its children. Writing to it runs no hooks."""
     return module._modules
+
+
+def hook_tables(module: nn.Module | None) -> list[dict[int, Callable[..., object]]]:
+    """The module's hooks of each kind. For None, those on all modules."""
+    if module is None:
+        return [getattr(nn.modules.module, f"_global{name}") for name in _HOOKS.split()]
+    return [vars(module)[name] for name in _HOOKS.split()]
+
+
+def tensor_version(tensor: torch.Tensor) -> int:
+    """A count that rises with each change in place."""
+    return 0 if tensor.is_inference() else tensor._version
 
 
 def run_with_weights(module: nn.Module, inputs: torch.Tensor, **weights: torch.Tensor) -> torch.Tensor | None:

@@ -7,15 +7,16 @@ def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
 
-def compute_dtype(inputs: torch.Tensor) -> torch.dtype:
-    """The dtype in which a matrix product of `inputs` would run here."""
+def compute_dtype(inputs: torch.Tensor, dtype: torch.dtype | None = None) -> torch.dtype:
+    """The dtype in which a matrix product of `inputs` would run here, or of a tensor of `dtype` on their device."""
     device = inputs.device.type
-    return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else inputs.dtype
+    return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else dtype or inputs.dtype
 
 
-def additive_mask(allowed: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-    """Finite, so that a row of padding that may attend to nothing does not become NaN."""
-    return torch.zeros_like(allowed, dtype=dtype).masked_fill_(~allowed, torch.finfo(dtype).min)
+def additive_mask(allowed: torch.Tensor, dtype: torch.dtype, finite: bool = True) -> torch.Tensor:
+    """In a row that may attend to nothing, a finite mask attends to everything. With an infinite one, SDPA gives 0."""
+    hidden = torch.finfo(dtype).min if finite else -torch.inf
+    return torch.full_like(allowed, hidden, dtype=dtype).masked_fill_(allowed, 0)
 
 
 def round_up(size: int, multiple: int) -> int:

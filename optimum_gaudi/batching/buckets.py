@@ -1,12 +1,13 @@
-"""Pads host batches to a few shapes, for devices that compile each shape anew."""
+"""Pads a model's inputs to a few shapes, for devices that compile each shape anew, and trims its outputs again."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import count
 from typing import NamedTuple
 
 import torch
 from torch import nn
+
+from ..tensors import round_up
 
 IGNORED = -100
 Batch = dict[str, torch.Tensor]
@@ -14,22 +15,20 @@ _SOURCE = ("input_ids", "attention_mask", "token_type_ids", "position_ids", "lab
 _TARGET = ("labels", "decoder_input_ids", "decoder_attention_mask")
 
 
-def ladder() -> Iterator[int]:
-    """1, 2, 3, 4, 6, 8, 12, ...: each at most half as large again as the last."""
-    yield 1
-    for power in count(1):
-        yield from (2**power, 3 * 2 ** (power - 1))
+def coarse(size: int) -> int:
+    """The next of 1 to 8, 10, 12, 14, 16, 20, 24 and so on, which is less than a quarter more."""
+    return round_up(size, 2 ** max((size - 1).bit_length() - 3, 0))
 
 
 @dataclass(frozen=True)
 class Buckets:
     lengths: Sequence[int]  # the user's; beyond them, and without them, the automatic ones hold
-    longest: int  # what the model has positions for
+    longest: int  # see `Limits`
 
     def length(self, needed: int) -> int:
-        automatic = (size for size in ladder() if size >= 256 or size in (32, 64, 128))
-        fitting = min((size for size in self.lengths if size >= needed), default=None)
-        return max(needed, min(fitting or next(size for size in automatic if size >= needed), self.longest))
+        automatic = 32 if needed <= 32 else 64 if needed <= 64 else coarse(round_up(needed, 128))
+        fitting = min((size for size in self.lengths if size >= needed), default=automatic)
+        return max(needed, min(fitting, self.longest))
 
 
 class Extent(NamedTuple):
@@ -51,13 +50,14 @@ def extent_of(batch: Batch, seq2seq: bool) -> Extent | None:
 
     # Positions with no mask mean that the collator has packed the rows, which a mask would undo.
     masked = width("attention_mask") if "attention_mask" in batch else "position_ids" not in batch
-    return Extent(rows.pop(), width("input_ids") if masked else 0, width("labels") if seq2seq else 0)
+    target = width("labels") or width("decoder_input_ids")
+    return Extent(rows.pop(), width("input_ids") if masked else 0, target if seq2seq else 0)
 
 
-def pad(batch: Batch, old: Extent, new: Extent, pad_token: int, filler_row: int = 0) -> Batch:
+def pad(batch: Batch, old: Extent, new: Extent, pad_token: int) -> Batch:
     """Longer rows get masked positions. Further rows repeat a real one, with no labels."""
     batch = dict(batch)
-    if old.source:
+    if new.source > old.source:
         batch.setdefault("attention_mask", torch.ones_like(batch["input_ids"]))
     for key, value in batch.items():
         if not isinstance(value, torch.Tensor) or not value.ndim:
@@ -67,6 +67,39 @@ def pad(batch: Batch, old: Extent, new: Extent, pad_token: int, filler_row: int 
         if (in_target or key in _SOURCE) and value.ndim == 2 and value.shape[1] == before:
             fill = IGNORED if key == "labels" else pad_token if key.endswith("input_ids") else 0
             value = nn.functional.pad(value, (0, after - before), value=fill)
-        filler = value[filler_row].expand(new.rows - old.rows, *value.shape[1:])
+        filler = value[-1].expand(new.rows - old.rows, *value.shape[1:])
         batch[key] = torch.cat([value, torch.full_like(filler, IGNORED) if key == "labels" else filler])
     return batch
+
+
+def map_outputs(value: object, change: Callable[[str, torch.Tensor], torch.Tensor], name: str = "") -> object:
+    """Apply `change` to each tensor in a model's outputs, with a name such as ".hidden_states.2"."""
+    if isinstance(value, torch.Tensor):
+        return change(name, value)
+    if isinstance(value, dict):
+        for key in list(value):
+            value[key] = map_outputs(value[key], change, f"{name}.{key}")
+    elif type(value) in (tuple, list) and isinstance(value, tuple | list):
+        return type(value)(map_outputs(item, change, f"{name}.{index}") for index, item in enumerate(value))
+    return value
+
+
+@dataclass(frozen=True)
+class Padding:
+    """What can be padded in the inputs of `site`, and how its outputs grow with that."""
+
+    site: nn.Module
+    inputs: frozenset[str]
+    rows: bool
+    lengths: bool
+    after_left_padding: bool  # eager attention lets left padding attend to the whole row, however long that is
+    outputs: Mapping[str, Sequence[int | None]]  # for each dimension, the field of `Extent` that it follows
+
+    def trim(self, outputs: object, old: Extent, new: Extent) -> object:
+        def trimmed(name: str, tensor: torch.Tensor) -> torch.Tensor:
+            for dimension, field in enumerate(self.outputs[name]):
+                if field is not None:
+                    tensor = tensor.narrow(dimension, 0, tensor.shape[dimension] + old[field] - new[field])
+            return tensor.contiguous()  # as stock's are, so that `view` works
+
+        return map_outputs(outputs, trimmed)

@@ -1,7 +1,7 @@
 """The output head and cross-entropy in chunks, on labelled positions only, so the full logits never exist.
 
 The model's own forward still runs, and adds its auxiliary losses. Its head computes the loss instead of logits, and
-its `loss_function` hands that loss back.
+its `loss_function` hands that loss back. This is used only where no other code can get at the logits.
 """
 
 from collections.abc import Callable, Iterator
@@ -35,13 +35,15 @@ class LogitRule:
         return logits if self.scale == 1 else logits * self.scale
 
 
-def labelled_positions(labels: torch.Tensor, bucketed: bool = False) -> tuple[torch.Tensor, torch.Tensor]:
-    """The flat positions that predict a label, and those labels. Filled up with ignored ones if `bucketed`."""
+def labelled_positions(labels: torch.Tensor, capacity: int = 0) -> tuple[torch.Tensor, torch.Tensor]:
+    """The flat positions that predict a label, and those labels.
+
+    With a `capacity`, the positions that the blocks compute, they are filled up with ignored ones to one of two sizes.
+    """
     shifted = nn.functional.pad(labels[:, 1:], (0, 1), value=IGNORED).flatten()
     positions = (shifted != IGNORED).nonzero()[:, 0]
     slots = max(len(positions), 1)  # with none, the graph would miss the model and ranks would wait for its gradients
-    if bucketed:
-        slots = next(size for size in (len(shifted) * 5 // 8, len(shifted)) if size >= slots)
+    slots = next(size for size in (capacity * 5 // 8, capacity, slots) if size >= slots)
     spare = (0, slots - len(positions))
     return nn.functional.pad(positions, spare), nn.functional.pad(shifted[positions], spare, value=IGNORED)
 
@@ -121,6 +123,6 @@ def chunked_loss(
     def averaged(total: torch.Tensor, *_: object, num_items_in_batch: int | None = None, **__: object) -> torch.Tensor:
         return total / ((targets != IGNORED).sum() if num_items_in_batch is None else num_items_in_batch)
 
-    # NaN, so that a model that does anything else with its logits cannot go unnoticed.
+    # The model's own forward passes this on to `averaged`. It is NaN so that any other use could not go unnoticed.
     poison = torch.full((1, 1, head.out_features), torch.nan, device=positions.device)
     return intercepted(model, head, summed, poison, averaged)

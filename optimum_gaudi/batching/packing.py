@@ -1,116 +1,148 @@
-"""Repacks a padded causal-LM batch into fewer positions, on the host."""
+"""Plans, on the host, how the positions that a batch needs fit into fewer."""
 
-from collections.abc import Mapping
+import heapq
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
 
-from ..tensors import additive_mask
-from .buckets import IGNORED, Batch, Buckets, ladder
+from ..tensors import round_up
+from .buckets import Buckets, coarse
 
 _PREFERRED_WIDTH = 512  # short examples share rows of this width, so that most batches differ in rows only
-_SEGMENTS = "optimum_gaudi_segments"
 
 
 class Example(NamedTuple):
+    """The run of positions that one row of the user's batch needs."""
+
     row: int
     start: int
     length: int
 
 
-class UnpackableError(ValueError):
-    pass
-
-
-def find_examples(batch: Batch) -> list[Example]:
-    """Each row's tokens up to its last label. What comes later cannot reach the loss."""
-    labelled = batch["labels"] != IGNORED
-    labelled[:, 0] = False  # nothing predicts it
-    real = batch["attention_mask"].bool() if "attention_mask" in batch else torch.ones_like(labelled)
-    starts, counts = real.int().argmax(1), real.sum(1)
-    columns = torch.arange(real.shape[1])
-    if not torch.equal(real, (columns >= starts[:, None]) & (columns < (starts + counts)[:, None])):
-        raise UnpackableError("its attention mask has holes")
-    if (labelled[:, 1:] & ~(real[:, 1:] & real[:, :-1])).any():
-        raise UnpackableError(
-            "padding has labels, or predicts one (set the labels of padding, and of the first token after it, to -100)"
-        )
-    ends = (labelled * (columns + 1)).amax(1)
+def find_examples(needed: torch.Tensor) -> list[Example]:
+    """From each row's first needed position to its last. With none, one is kept so that the model still runs."""
+    starts, ends = needed.int().argmax(1), (needed * torch.arange(1, needed.shape[1] + 1)).amax(1)
     found = enumerate(zip(starts.tolist(), ends.tolist(), strict=True))
-    return [Example(row, start, end - start) for row, (start, end) in found if end] or [Example(0, int(starts[0]), 1)]
+    return [Example(row, start, end - start) for row, (start, end) in found if end] or [Example(0, 0, 1)]
 
 
 @dataclass(frozen=True)
 class Arrangement:
     rows: list[list[Example]]
     width: int
+    masked: bool  # false where the causal rule is enough
+
+    @property
+    def positions(self) -> int:
+        return len(self.rows) * self.width
 
 
-def tightest(examples: list[Example], widest: int, attention_width: int) -> Arrangement:
-    """The cheapest even spread. At `attention_width`, attention costs as much as the rest of a position."""
-    options = []
-    for number in range(1, len(examples) + 1):
-        rows: list[list[Example]] = [[] for _ in range(number)]
-        loads = [0] * number
-        for example in _longest_first(examples):
-            emptiest = loads.index(min(loads))
-            rows[emptiest].append(example)
-            loads[emptiest] += example.length
-        if max(loads) <= widest:
-            options.append(Arrangement(rows, max(loads)))
-        if max(loads) == max(example.length for example in examples):  # more rows cannot be narrower
-            break
-    return min(options, key=lambda option: len(option.rows) * option.width * (attention_width + option.width))
+@dataclass(frozen=True)
+class Planner:
+    """Compares a fixed number of arrangements, each of which takes n log n to make."""
+
+    window: int  # the widest row that examples can share
+    attention_width: int  # at this width, attention over a row costs as much as the rest of a position
+    buckets: Buckets | None
+    row_multiple: int = 1
+
+    def arrange(self, examples: list[Example], most_rows: int, masked: bool) -> Arrangement:
+        """`masked` says that some example has padding inside it."""
+        examples = sorted(examples, key=lambda example: -example.length)
+        longest = examples[0].length
+        rows = min(self._rows(len(examples)), round_up(most_rows, self.row_multiple))
+        alone = [[example] for example in sorted(examples)] + [[] for _ in range(rows - len(examples))]
+        options = [Arrangement(alone, self.buckets.length(longest) if self.buckets else longest, masked)]
+        if longest <= self.window:
+            options += self._bucketed(examples, self.buckets) if self.buckets else self._tight(examples)
+        return min(options, key=self._cost)
+
+    def _cost(self, option: Arrangement) -> float:
+        # Causal attention skips half of the square.
+        return option.positions * (self.attention_width + option.width * (1 if option.masked else 0.5))
+
+    def _rows(self, needed: int) -> int:
+        multiples = -(-needed // self.row_multiple)
+        return self.row_multiple * (coarse(multiples) if self.buckets else multiples)
+
+    def _tight(self, examples: list[Example]) -> list[Arrangement]:
+        """The narrowest rows need the least attention, and wider ones fill more evenly."""
+        most = sum(example.length for example in examples) // examples[0].length
+        numbers = {self._rows(max(number, 1)) for number in (most + 1, most, most - 1, most // 2, most // 4, most // 8)}
+        options = (_spread(examples, number) for number in sorted(numbers))
+        return [option for option in options if option.width <= self.window]
+
+    def _bucketed(self, examples: list[Example], buckets: Buckets) -> list[Arrangement]:
+        total = sum(example.length for example in examples)
+        preferred = min(total // self.row_multiple, _PREFERRED_WIDTH, max(buckets.lengths, default=self.window))
+        width = min(buckets.length(max(examples[0].length, preferred)), self.window)
+        number = self._rows(-(-total // width))
+        while (option := _spread(examples, number)).width > width:  # ends by twice the first number
+            number = self._rows(number + 1)
+        return [Arrangement(option.rows, width, masked=True)]
 
 
-def bucketed(examples: list[Example], widest: int, buckets: Buckets, row_multiple: int = 1) -> Arrangement:
-    """First fit into rows whose number and width come from a small set."""
-    lengths = [example.length for example in examples]
-    needed = max(*lengths, min(sum(lengths) // row_multiple, _PREFERRED_WIDTH, max(buckets.lengths, default=widest)))
-    width = min(buckets.length(needed), widest)
-    rows: list[list[Example]] = []
-    room: list[int] = []
-    for example in _longest_first(examples):
-        place = next((index for index, free in enumerate(room) if free >= example.length), len(rows))
-        if place == len(rows):
-            rows, room = [*rows, []], [*room, width]
-        rows[place].append(example)
-        room[place] -= example.length
-    number = row_multiple * next(size for size in ladder() if size * row_multiple >= len(rows))
-    return Arrangement(rows + [[] for _ in range(number - len(rows))], width)
+def _spread(longest_first: list[Example], number: int) -> Arrangement:
+    """Each example goes to the emptiest row."""
+    rows: list[list[Example]] = [[] for _ in range(number)]
+    loads = [(0, row) for row in range(number)]
+    for example in longest_first:
+        load, row = loads[0]
+        rows[row].append(example)
+        heapq.heapreplace(loads, (load + example.length, row))
+    return Arrangement(rows, max(loads)[0], masked=True)
 
 
-def _longest_first(examples: list[Example]) -> list[Example]:
-    return sorted(examples, key=lambda example: -example.length)
+class Packing(NamedTuple):
+    """An arrangement as tensors. Indices count the positions of a batch row by row."""
+
+    source: torch.Tensor  # for each packed position, its index in the user's batch
+    segments: torch.Tensor  # for each packed position, its example's row in the user's batch, or -1 for filler
+    attended: torch.Tensor  # for each packed position, whether others may attend to it
+    position_ids: torch.Tensor
+    target: torch.Tensor  # for each of the user's positions, the index of the nearest packed one from its row
+    skipped: torch.Tensor  # for each of the user's positions, whether it is left out
+
+    @classmethod
+    def of(cls, arrangement: Arrangement, real: torch.Tensor, position_ids: torch.Tensor) -> "Packing":
+        """`real` and `position_ids` are those of the user's batch."""
+        placed = torch.zeros(len(real), 3, dtype=torch.long)
+        for number, row in enumerate(arrangement.rows):
+            offset = number * arrangement.width
+            for example in row:
+                placed[example.row] = torch.tensor([offset, example.start, example.length])
+                offset += example.length
+        offsets, starts, lengths = placed.split(1, dim=1)
+        steps = torch.arange(real.shape[1]) - starts
+        kept = (steps >= 0) & (steps < lengths)
+        target = offsets + steps.minimum(lengths - 1).clamp(min=0)
+        indices = kept.flatten().nonzero()[:, 0]
+
+        def packed(values: torch.Tensor, filler: int) -> torch.Tensor:
+            flat = values.new_full((arrangement.positions,), filler).index_put((target[kept],), values)
+            return flat.view(-1, arrangement.width)
+
+        return cls(
+            packed(indices, int(indices[0])),
+            packed(indices // real.shape[1], -1),
+            packed(real[kept], True),
+            packed(position_ids[kept], 0),
+            target,
+            ~kept,
+        )
+
+    def pack(self, values: torch.Tensor) -> torch.Tensor:
+        return _select(values, self.source)
+
+    def unpack(self, values: torch.Tensor) -> torch.Tensor:
+        return _select(values, self.target)
+
+    def allowed(self) -> torch.Tensor:
+        """The causal mask within each example, of shape (rows, 1, width, width)."""
+        same = self.segments[:, :, None] == self.segments[:, None, :]
+        return (same & self.attended[:, None, :]).tril()[:, None]
 
 
-def pack(batch: Batch, arrangement: Arrangement, restart_positions: bool = True) -> Batch:
-    """The packed batch. The segments number the examples of a row, and become the mask on the device."""
-    shape, first = (len(arrangement.rows), arrangement.width), arrangement.rows[0][0]
-    tokens = batch["input_ids"].new_full(shape, int(batch["input_ids"][first.row, first.start]))
-    labels = batch["labels"].new_full(shape, IGNORED)
-    positions, segments = torch.zeros(shape, dtype=torch.long), torch.zeros(shape, dtype=torch.int32)
-    for row, examples in enumerate(arrangement.rows):
-        begin = 0
-        for number, (source, start, length) in enumerate(examples, 1):
-            end = begin + length
-            tokens[row, begin:end] = batch["input_ids"][source, start : start + length]
-            labels[row, begin + 1 : end] = batch["labels"][source, start + 1 : start + length]
-            positions[row, begin:end] = torch.arange(length) + (0 if restart_positions else start)
-            segments[row, begin:end] = number
-            begin = end
-    return {"input_ids": tokens, "labels": labels, "position_ids": positions, _SEGMENTS: segments}
-
-
-def with_mask(batch: Batch, additive_dtype: torch.dtype | None) -> Mapping[str, object]:
-    """Turn the segments into a causal mask within each example, where the batch is and without reading it back."""
-    if _SEGMENTS not in batch:
-        return batch
-    batch = dict(batch)
-    segments = batch.pop(_SEGMENTS)
-    columns = torch.arange(segments.shape[1], device=segments.device)
-    allowed = ((segments[:, :, None] == segments[:, None, :]) & (columns[:, None] >= columns))[:, None]
-    if additive_dtype is not None:
-        allowed = additive_mask(allowed, additive_dtype)
-    return {**batch, "attention_mask": allowed, "use_cache": False}
+def _select(values: torch.Tensor, indices: torch.Tensor) -> torch.Tensor:
+    return values.flatten(0, 1).index_select(0, indices.flatten()).unflatten(0, indices.shape)

@@ -1,39 +1,31 @@
-"""Decides which shortcuts a run gets, and applies them to each batch."""
+"""Decides, for each batch, which shortcuts the code that runs allows, and puts them in place."""
 
-from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass, field
-from functools import partial
-from typing import Any
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 
 import torch
-from accelerate.utils import recursively_apply, send_to_device
+from accelerate.utils import send_to_device
 from torch import nn
 from transformers import PreTrainedModel
 
-from .. import ranks
-from ..internals import BatchNorm, attention_name
 from ..layouts.base import Layout
-from ..messages import warn_rank_zero
 from ..settings import BatchSettings
-from ..structure import pretrained_model
-from ..tensors import round_up
-from .buckets import Batch, Buckets, Extent, extent_of, pad
+from ..structure import find_decoder, pretrained_model
+from .buckets import Batch, Buckets, Padding
+from .calls import HostCopies, UnsuitableError
 from .chunked_loss import LogitRule, chunked_loss, labelled_positions
-from .packing import UnpackableError, bucketed, find_examples, pack, tightest, with_mask
-from .probe import Probe, UnprovenError
-from .proofs import Padding, Shapes, length_limit, prove_chunked_loss, prove_packing, prove_padding
+from .known import Code, Foreign, class_name, find_foreign
+from .limits import Limits
+from .packed_call import Packer
+from .packing import Planner
+from .padded_call import Padder
+from .probe import Probe, UnprovenError, on_all_ranks, require
+from .proofs import HIDDEN, prove_head, prove_packing
+from .reads import PaddingReads
+from .route import Route
+from .verdicts import Verdicts
 
-_PLAIN_INPUTS = {"input_ids", "attention_mask", "labels"}
-Prediction = tuple[Any, Any, Any]  # loss, outputs and labels; stock types them as tensors, but they may be nested
-
-
-@dataclass
-class Step:
-    """A micro-batch as the model gets it, and the context in which it must run."""
-
-    inputs: object
-    context: AbstractContextManager[None] = field(default_factory=nullcontext)
+_TOKENS = frozenset({"input_ids", "attention_mask"})
 
 
 class BatchPipeline:
@@ -41,211 +33,219 @@ class BatchPipeline:
         self, model: nn.Module, root: nn.Module, layout: Layout, settings: BatchSettings, disabled_reason: str | None
     ) -> None:
         """`disabled_reason` is a reason, outside the model, for which batches must stay as they are."""
-        self.model, self.layout, self.device = model, layout, layout.device
-        self.settings, self.disabled_reason = settings, disabled_reason
-        self.inner = inner = pretrained_model(model)
-        self.config = inner.config.get_text_config() if inner is not None else None
-        additive_masks = inner is not None and "sdpa" not in attention_name(inner.config.get_text_config())
-        self.probe = Probe(model, root, layout, settings, inner.dtype if inner is not None and additive_masks else None)
-        self.status: dict[str, str] = {}  # for each shortcut, "on" or why it is not
-        self.packs = False
-        self.restart_after_left_padding: bool | None = None  # None: such batches are not packed
-        self.chunking: tuple[PreTrainedModel, nn.Linear, LogitRule] | None = None
-        self.max_packed_length, self._limiting_setting = length_limit(inner, packed=True)
-        self._paddings: dict[str, Padding | None] = {}
-        self._said: set[str] = set()
-        self._first_of_loop = True
+        self.model, self.layout, self.device, self.disabled_reason = model, layout, layout.device, disabled_reason
+        self.inner, self.limits = pretrained_model(model), Limits.of(model)
+        self.decoder = find_decoder(self.inner) if self.inner is not None else None
+        self.probe = Probe(model, root, layout, settings.mixed_precision != "no")
+        self.verdicts = Verdicts(settings)
+        self.packer: Packer | None = None
+        self.head: tuple[PreTrainedModel, nn.Linear, LogitRule] | None = None  # if its logits serve stock's loss alone
+        self.shape: object = None  # what the blocks got last
+        self._wants_chunks = False
+        self._readers: list[Foreign] | None = None  # those for which the packer's `reads` holds
 
-        self.buckets: Buckets | None = None
+        self.padder: Padder | None = None
         asked = settings.shape_buckets
         wanted = self.device.compiles_per_shape if asked is None else asked
         if wanted and disabled_reason:
-            self._turn_off("shape_buckets", disabled_reason)
+            self.verdicts.refuse("shape_buckets", disabled_reason)
         elif wanted:
-            self.status["shape_buckets"] = "on"
-            self.buckets = Buckets(asked if isinstance(asked, list) else (), length_limit(inner, packed=False)[0])
+            buckets = Buckets(asked if isinstance(asked, list) else (), self.limits.longest)
+            self.padder = Padder(model, buckets, self.limits, layout, self.probe, self.verdicts)
 
-    def _say_once(self, message: str) -> None:
-        if message not in self._said:
-            self._said.add(message)
-            warn_rank_zero(message)
-
-    def _turn_off(self, option: str, reason: str, outcome: str = "is off") -> None:
-        """Say why an option cannot be used, or raise if the user insisted on it."""
-        self.status[option] = reason
-        if asked := getattr(self.settings, option):
-            raise ValueError(f"{option}={asked} cannot be used: {reason}. Leave {option} unset.")
-        self._say_once(f"{option} {outcome}: {reason}.")
+    def _sort(self, foreign: list[Foreign]) -> Code:
+        return Code.of(foreign, self.decoder, self.verdicts.insists("shape_buckets"))
 
     # Start-up
 
-    def prove_for_training(self) -> None:
-        wanted = [name for name in ("skip_padding", "chunked_loss") if getattr(self.settings, name) is not False]
-        if self.inner is None or not self._is_causal_lm():
-            for name in filter(partial(getattr, self.settings), wanted):
-                self._turn_off(name, "the model is not a causal language model of transformers")
+    def prove_for_training(self, around: list[Foreign]) -> None:
+        """`around` is the trainer's foreign code."""
+        settings, inner, decoder = self.verdicts.settings, self.inner, self.decoder
+        is_language_model = inner is not None and decoder is not None and inner.can_generate()
+        for option, applies in (("skip_padding", decoder is not None), ("chunked_loss", is_language_model)):
+            if not applies and self.verdicts.insists(option):
+                self.verdicts.refuse(option, "the model is not a causal language model of transformers")
+        if inner is None or decoder is None:
             return
-        with self.probe.running():
-            for name in wanted:
-                try:
-                    self._prove(name, self.inner)
-                    self.status[name] = "on"
-                except UnprovenError as reason:
-                    self._turn_off(name, str(reason))
-        if used := [name for name, verdict in self.status.items() if verdict == "on"]:
-            warn_rank_zero(f"Less work for the same loss: {', '.join(used)}.")
+        foreign = around + find_foreign(self.model)
+        code = self._sort(foreign)
+        if settings.skip_padding is not False:
+            try:
+                self.packer = self._prove_packing(inner, decoder, foreign, code)
+            except UnprovenError as reason:
+                self.verdicts.refuse("skip_padding", str(reason))
+        self._wants_chunks = is_language_model and settings.chunked_loss is not False
+        if self._wants_chunks and around and settings.chunked_loss:
+            self.verdicts.refuse("chunked_loss", f"{around[0].description}, which can read the logits")
+        if self._wants_chunks or (is_language_model and self.packer):
+            try:
+                self.head = self._prove_head(inner, decoder, foreign, code)
+            except UnprovenError as reason:
+                if self._wants_chunks:
+                    self._wants_chunks = False
+                    self.verdicts.refuse("chunked_loss", str(reason))
+        used = {"shape_buckets": self.padder, "skip_padding": self.packer, "chunked_loss": self._may_chunk(code)}
+        if any(used.values()):
+            self.verdicts.say(f"Less work for the same loss: {', '.join(filter(used.get, used))}.")
 
-    def _prove(self, name: str, inner: PreTrainedModel) -> None:
-        if self.disabled_reason or self.settings.label_smoothing_factor:
-            raise UnprovenError(self.disabled_reason or "label smoothing needs all the logits")
-        if getattr(getattr(self.model, "active_peft_config", None), "is_prompt_learning", False):
-            raise UnprovenError("prompt learning adds positions to every row")
-        if name == "skip_padding":
-            # Buckets change the shapes, and with them dropout's masks, anyway.
-            insisted = bool(self.settings.skip_padding or self.buckets)
-            self.restart_after_left_padding = prove_packing(self.probe, inner, insisted)
-            self.packs = True
-        elif self.device.settings.use_hpu_graphs_for_training or self.settings.use_liger_kernel:
-            raise UnprovenError("HPU graphs for training and Liger kernels run the head themselves")
-        else:
-            self.chunking = (inner, *prove_chunked_loss(self.probe, inner))
+    def _prove_packing(
+        self, inner: PreTrainedModel, decoder: PreTrainedModel, foreign: list[Foreign], code: Code
+    ) -> Packer | None:
+        require(not self.disabled_reason, str(self.disabled_reason))
+        if self.device.settings.use_hpu_graphs_for_training:
+            self.verdicts.fall_back("skip_padding", "an HPU graph would replay the packing of its first batch")
+            return None
+        if not on_all_ranks(self.verdicts.allows("skip_padding", code.in_blocks)):
+            return None
+        other_dropout = self.verdicts.insists("skip_padding") or self.padder is not None  # buckets change it anyway
+        with self.probe.running(True, silenced=set(foreign) - set(code.in_blocks)):
+            rules = prove_packing(self.probe, decoder, other_dropout)
+        attention_width = 4 * getattr(decoder.config.get_text_config(), "hidden_size", 1024)
+        buckets = self.padder.buckets if self.padder else None
+        return Packer(
+            self.model,
+            decoder,
+            rules,
+            self.limits,
+            Planner(self.limits.window, attention_width, buckets, self.layout.row_multiple),
+            self.layout,
+            self.verdicts,
+            pools=not inner.can_generate() and inner is not decoder,
+            other_dropout_is_fine=other_dropout,
+            checked=set(map(type, decoder.modules())),
+        )
 
-    def _is_causal_lm(self) -> bool:
-        bare = getattr(self.model, "get_base_model", lambda: self.model)()
-        if not isinstance(bare, PreTrainedModel) or not bare.can_generate() or bare.config.is_encoder_decoder:
-            return False
-        return hasattr(bare.get_input_embeddings(), "num_embeddings")
+    def _prove_head(
+        self, inner: PreTrainedModel, decoder: nn.Module, foreign: list[Foreign], code: Code
+    ) -> tuple[PreTrainedModel, nn.Linear, LogitRule] | None:
+        require(not self.disabled_reason, str(self.disabled_reason))
+        replaced = self.device.settings.use_hpu_graphs_for_training or self.verdicts.settings.use_liger_kernel
+        require(not replaced, "HPU graphs for training and Liger kernels run the head themselves")
+        if not on_all_ranks(all(found.masks_padding for found in self._logit_readers(code))):
+            return None  # it would be of no use, and would show them made-up logits
+        with self.probe.running(True, silenced=foreign):
+            self.probe.train(False, decoder)  # foreign code in it may count its training passes
+            return inner, *prove_head(self.probe, inner)
+
+    def _logit_readers(self, code: Code) -> list[Foreign]:
+        """Whoever insists vouches for the model's own class, and the probe checks that it only hands its logits on."""
+        vouched = class_name(type(self.inner)) if self.verdicts.insists("chunked_loss") else None
+        return [found for found in code.readers if found.origin != vouched]
+
+    def _may_chunk(self, code: Code) -> bool:
+        readers = self._logit_readers(code)
+        if readers and self._wants_chunks:
+            self.verdicts.fall_back("chunked_loss", f"{readers[0].description}, which can read the logits")
+        return self._wants_chunks and self.head is not None and not readers
 
     # Each batch
 
     def begin_loop(self, settings: BatchSettings) -> None:
-        self.settings, self._first_of_loop = settings, True
+        self.verdicts.settings = settings
+        if self.padder:
+            self.padder.first_of_loop = True
 
-    def training_step(self, given: object, full_rows: int) -> Step:
-        if not isinstance(given, Mapping) or not (self.packs or self.chunking or self.buckets):
-            return Step(given)
-        batch = send_to_device(dict(given), "cpu")  # where it already is, unless accelerate dispatches batches
-        plain = (self.packs or self.chunking) and self._is_plain(batch)
-        padding = self._padding_for(batch, implied=bool(plain and self.packs))
-        packed = self._packed(batch) if plain and self.packs else None
-        if packed is None and padding is not None:
-            stateful = any(isinstance(module, BatchNorm) for module in self.model.modules())
-            batch = self._padded(batch, padding, 0 if stateful else full_rows)[0]
-        batch = packed or batch
-        if not (plain and self.chunking):
-            return Step(batch)
-        chosen = self.device.to_device(labelled_positions(batch["labels"], self.buckets is not None))
-        return Step(batch, chunked_loss(*self.chunking, *chosen))
+    @contextmanager
+    def training(self, given: object, full_rows: int, around: list[Foreign]) -> Iterator[object]:
+        """Spans a micro-batch's forward and backward pass, and gives the batch on the device."""
+        batch, foreign = _on_host(given), around + find_foreign(self.model)
+        code = self._sort(foreign)
+        chunks = self._may_chunk(code)
+        if chunks and (odd := _other_inputs(batch)):
+            self.verdicts.refuse("chunked_loss", f"batches hold other inputs than tokens, mask and labels ({odd})")
+            chunks = False
+        packer = self._packer_for(code)
+        unseen = (chunks or not code.readers) and not any(found.is_neftune for found in foreign)
+        padding = self._padding_for(batch, foreign, code, chunks, unseen)
+        width, capacity = self._planned_size(batch, packer if chunks else None)
+        with ExitStack() as stack:
+            if unseen and self.device.may_ignore_padding(batch):
+                stack.enter_context(self.device.without_padding())
+            # Where nobody sees the batch, it is padded itself. Then the head and the loss have few shapes too.
+            if unseen and self.padder and padding and padding.site is self.model and padding.inputs >= batch.keys():
+                given = batch = self.padder.pad(batch, padding, batch.get("attention_mask"), full_rows, width)[0]
+                padding = None
+            if chunks and self.head:
+                capacity = (capacity or batch["labels"].numel()) if self.padder else 0
+                chosen = self.device.to_device(labelled_positions(batch["labels"], capacity))
+                stack.enter_context(chunked_loss(*self.head, *chosen))
+            inputs = self.layout.to_device(given)
+            route = Route(HostCopies(batch, inputs), self.verdicts, full_rows, packer, only_labels=chunks)
+            stack.enter_context(route.taken(self.padder, padding))
+            yield inputs
+        self.shape = route.shape
+        self.check_reads(wait=bool(packer and packer.reads and not packer.reads.cleared))
 
-    def on_device(self, inputs: object) -> object:
-        inputs = self.layout.to_device(inputs)
-        return with_mask(inputs, self.probe.mask_dtype) if self.packs and isinstance(inputs, dict) else inputs
+    def _packer_for(self, code: Code) -> Packer | None:
+        if (packer := self.packer) is None:
+            return None
+        if code.readers != self._readers:
+            self._readers, kind = code.readers, getattr(self.inner, "loss_type", None)
+            known_head = self.head is not None or (packer.pools and kind == "ForSequenceClassification")
+            known = known_head and all(found.masks_padding for found in code.readers)
+            cleared = known or self.verdicts.insists("skip_padding")
+            packer.reads = None if known and not code.readers else PaddingReads(cleared)
+        return None if packer.reads and packer.reads.found else packer
 
-    def _is_plain(self, batch: Batch) -> bool:
-        shape = getattr(batch.get("input_ids"), "shape", ())
-        odd = [key for key, value in batch.items() if key not in _PLAIN_INPUTS or getattr(value, "shape", 0) != shape]
-        if len(shape) == 2 and "labels" in batch and not odd:
-            return True
-        for name in ("skip_padding", "chunked_loss"):
-            if self.status.get(name) == "on":
-                self._turn_off(name, f"batches hold other inputs than tokens, mask and labels ({', '.join(odd)})")
-        return False
+    def _padding_for(
+        self, batch: Batch, foreign: list[Foreign], code: Code, chunks: bool, unseen: bool
+    ) -> Padding | None:
+        if self.padder is None:
+            return None
+        # A decoder whose examples can share a row ignores later positions and other rows too.
+        implied = self.packer is not None and (chunks or not unseen)
+        proven = self.padder.padding_for(batch, foreign, training=True, needs_proof=not implied)
+        if self.packer is None or not implied:
+            return proven
+        after_left = self.packer.rules.keeps_padding
+        if unseen and not code.on_embedding and self.verdicts.allows("shape_buckets", code.in_blocks):
+            return Padding(self.model, _TOKENS | {"labels"}, True, True, after_left, {})
+        return Padding(self.packer.decoder, _TOKENS, False, True, after_left, {HIDDEN: (0, 1)})
 
-    def _packed(self, batch: Batch) -> Batch | None:
-        rows, width = batch["input_ids"].shape
+    def _planned_size(self, batch: Batch, packer: Packer | None) -> tuple[int, int]:
+        """The width and the positions that the blocks will get. The rest of the step follows them."""
         try:
-            if width > self.max_packed_length:
-                raise UnpackableError(
-                    f"it is wider than the model's {self._limiting_setting} of {self.max_packed_length}"
-                )
-            examples = find_examples(batch)
-            if self.restart_after_left_padding is None and any(example.start for example in examples):
-                raise UnpackableError("this model gives other results after left padding")
-        except UnpackableError as reason:
-            self._say_once(f"skip_padding leaves a batch as it is when {reason}.")
-            return None
-        if self.buckets is None:
-            arrangement = tightest(examples, self.max_packed_length, 4 * getattr(self.config, "hidden_size", 1024))
-            if len(arrangement.rows) * arrangement.width >= rows * width:
-                return None
-        elif rows > 1 and _has_no_padding(batch):
-            return None
-        else:
-            arrangement = bucketed(examples, self.max_packed_length, self.buckets, self.layout.row_multiple)
-        return pack(batch, arrangement, self.restart_after_left_padding is not False)
+            if packer is not None and self.padder is not None:
+                masked = {"attention_mask": torch.ones_like(batch["input_ids"])} | batch
+                arrangement = packer.plan(masked, only_labels=True).arrangement
+                return arrangement.width, arrangement.positions
+        except UnsuitableError:
+            pass  # the decoder's call will say why
+        return 0, 0
 
-    def _padding_for(self, batch: Batch, implied: bool = False) -> Padding | None:
-        """`implied`: a model whose examples can share a row ignores later positions and other rows too."""
-        if self.buckets is None:
-            return None
-        extent = extent_of(batch, self._seq2seq)
-        kind = ",".join(sorted(batch)) + (", one row" if extent and extent.rows == 1 else "")
-        known = self._paddings.keys() & {kind, kind.removesuffix(", one row")}  # what holds for two rows holds for one
-        unknown = None if implied or known else kind
-        # A probe runs the model, so all ranks must join it. They can agree on that at a loop's first batch only: later
-        # on, one rank may meet a new kind of batch while the others do not.
-        if ranks.world_size() > 1:
-            first, self._first_of_loop = self._first_of_loop, False
-            unknown = (
-                unknown if first and len(set(ranks.all_gather_json("a loop's first batch", unknown))) == 1 else None
+    def check_reads(self, wait: bool) -> None:
+        """`wait` allows a look at the device."""
+        if self.packer is None or (reads := self.packer.reads) is None or reads.found:
+            return
+        was_packing = reads.cleared
+        reads.check(wait)
+        if reads.found and was_packing:
+            self.verdicts.fall_back(
+                "skip_padding",
+                "the loss has begun to read the outputs of padded positions, which were not computed, so the latest "
+                "steps differ from stock's. Mask those positions in the loss, or train with skip_padding=False",
             )
-        if implied:
-            return Padding(True, True, [], Extent(0, 0, 0))
-        if unknown is not None:
-            self._paddings[kind] = None
-            with self.probe.running():
-                try:
-                    if extent is None:
-                        raise UnprovenError("batches hold values that are not tensors with one row per example")
-                    found = prove_padding(self.probe, self.model, batch, extent, self._pad_token, self.buckets.longest)
-                except UnprovenError as reason:
-                    if extent is None or extent.rows > 1 or extent.source:  # else there was nothing to try
-                        self._turn_off("shape_buckets", str(reason))
-                else:
-                    self._paddings[kind] = found
-                    if extent.source and not found.lengths:
-                        self._turn_off("shape_buckets", "longer rows change this model's results", "adds only rows")
-        return self._paddings.get(kind) or self._paddings.get(kind.removesuffix(", one row"))
+        elif reads.found:
+            self.verdicts.fall_back("skip_padding", "the loss reads the outputs of padded positions")
 
-    @property
-    def _seq2seq(self) -> bool:
-        return self.inner is not None and self.inner.config.is_encoder_decoder
-
-    @property
-    def _pad_token(self) -> int:
-        return max(getattr(self.config, "pad_token_id", None) or 0, 0)
-
-    def _padded(self, batch: Batch, padding: Padding, full_rows: int) -> tuple[Batch, Shapes]:
-        old = extent_of(batch, self._seq2seq)
-        if old is None or self.buckets is None:
-            return batch, {}
-        source, target = (self.buckets.length(size) if size and padding.lengths else size for size in old[1:])
-        if full_rows != 1 and _has_no_padding(batch) and old.source >= 32:  # blocks of one length: one shape already
-            source = old.source
-        rows = round_up(max(old.rows, full_rows), self.layout.row_multiple) if padding.rows and full_rows else old.rows
-        new = Extent(rows, source, target)
-        return pad(batch, old, new, self._pad_token), padding.true_shapes(old, new)
-
-    def prediction(
-        self, given: object, full_rows: int, label_names: list[str], predict: Callable[..., Prediction]
-    ) -> Prediction:
-        """Run `predict` on the padded batch, and give its results the shapes that the user's batch would have had."""
-        if self.buckets is None or not isinstance(given, Mapping):
-            return predict(given)
-        batch = send_to_device(dict(given), "cpu")
-        if (padding := self._padding_for(batch)) is None:
-            return predict(self.layout.to_device(batch))
-        padded, shapes = self._padded(batch, padding, full_rows)
-        loss, outputs, labels = predict(self.layout.to_device(padded))
-
-        def trim(tensor: torch.Tensor) -> torch.Tensor:
-            return tensor[tuple(map(slice, shapes.get(tuple(tensor.shape), tensor.shape)))]
-
-        if labels is not None:
-            own = tuple(send_to_device(batch.get(name), self.device.torch_device) for name in label_names)
-            labels = own[0] if len(own) == 1 else own
-        return loss, recursively_apply(trim, outputs), labels
+    @contextmanager
+    def evaluating(self, given: object, full_rows: int) -> Iterator[object]:
+        """Spans a prediction step, and gives the batch on the device. Every position keeps its output."""
+        batch = _on_host(given)
+        padding = self.padder.padding_for(batch, find_foreign(self.model), training=False) if self.padder else None
+        inputs = self.layout.to_device(given)
+        with Route(HostCopies(batch, inputs), self.verdicts, full_rows).taken(self.padder, padding):
+            yield inputs
 
 
-def _has_no_padding(batch: Batch) -> bool:
-    return "attention_mask" not in batch or bool(batch["attention_mask"].all())
+def _on_host(given: object) -> Batch:
+    """Where it already is, unless accelerate dispatches batches."""
+    return send_to_device(dict(given), "cpu") if isinstance(given, Mapping) else {}
+
+
+def _other_inputs(batch: Batch) -> str:
+    shape = getattr(batch.get("input_ids"), "shape", ())
+    odd = [
+        key for key, value in batch.items() if key not in {*_TOKENS, "labels"} or getattr(value, "shape", 0) != shape
+    ]
+    return ", ".join(odd) or ("" if len(shape) == 2 and "labels" in batch else "or they lack tokens or labels")

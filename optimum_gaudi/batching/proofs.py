@@ -1,7 +1,5 @@
-"""Checks each shortcut against the plain path. A check returns what the shortcut needs, or raises UnprovenError."""
+"""Checks each shortcut by numbers. A check returns what the shortcut needs, or raises UnprovenError."""
 
-import re
-from collections.abc import Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import cast
@@ -11,216 +9,183 @@ from torch import nn
 from transformers import PreTrainedModel
 from transformers.loss.loss_utils import ForCausalLMLoss
 
-from ..internals import BatchNorm, assigned_loss_function
+from ..internals import BatchNorm, attention_name
 from ..structure import pretrained_model
-from .buckets import IGNORED, Batch, Extent, pad
-from .chunked_loss import LogitRule, chunked_loss, intercepted, labelled_positions
-from .packing import Arrangement, find_examples, pack
-from .probe import Outputs, Probe, UnprovenError, identical, require
+from ..tensors import additive_mask
+from .buckets import IGNORED, Batch, Extent, Padding, pad
+from .chunked_loss import LogitRule, intercepted
+from .limits import Limits
+from .packing import Arrangement, Example, Packing
+from .probe import Outputs, Probe, UnprovenError, on_all_ranks, require, same
 
-Shapes = dict[tuple[int, ...], tuple[int, ...]]
-
-_LENGTHS = (7, 4, 2)
+HIDDEN = ".last_hidden_state"
+OTHER_DROPOUT = "dropout would draw other masks (skip_padding=True accepts that)"
+_MIXING = (nn.Conv1d, nn.RNNBase, nn.MultiheadAttention, BatchNorm)
 _OWN_LOSS = "it does not pass its logits whole to loss_function"
-_POSITION_SETTINGS = re.compile(r"^max_pos|n_positions|max_seq|max_target_pos|context_length")
-_WINDOW_SETTINGS = re.compile(r"window|chunk_size|block_size|local_att|index_topk|floor_scale|original_max_pos")
-# Beyond these, attention keeps its best keys only, and which of two equal ones it keeps depends on the row's width.
-_TOP_KEY_SETTINGS = re.compile(r"index_topk$|index\w*_budget|keep_window")
-_BLOCK_SETTINGS = re.compile(r"block_size|chunk_length")
-_NO_LENGTH = re.compile(r"layer|pattern|feed_forward")
+_SHORT = 8  # the width to which a real batch is cut
 
 
-def _settings(config: dict[str, object]) -> Iterator[tuple[str, int]]:
-    for key, value in config.items():
-        if isinstance(value, dict) and not re.search(r"vision|audio|quantization", str(key)):
-            yield from _settings(value)
-        elif type(value) is int and value > 0 and not _NO_LENGTH.search(str(key)):
-            yield str(key), value
+def sample(model: PreTrainedModel) -> Batch:
+    """A full row, one that is padded on the right, and one that is padded on the left."""
+    vocabulary = getattr(model.get_input_embeddings(), "num_embeddings", model.config.get_text_config().vocab_size)
+    tokens = torch.randint(vocabulary // 8, vocabulary // 2 + 1, (3, 7), generator=torch.Generator().manual_seed(0))
+    mask = torch.tensor([[1, 1, 1, 1, 1, 1, 1], [1, 1, 1, 0, 0, 0, 0], [0, 0, 0, 0, 1, 1, 1]])
+    return {"input_ids": tokens.masked_fill(mask == 0, min(pad_token(model), vocabulary - 1)), "attention_mask": mask}
 
 
-def length_limit(model: PreTrainedModel | None, packed: bool) -> tuple[int, str]:
-    """How far a row can be padded; if `packed`, also where attention starts to change, as with a sliding window.
-
-    A short probe cannot see beyond these, so they are read from the config.
-    """
-    config = model.config.to_dict() if model is not None else {}
-    patterns = [_POSITION_SETTINGS, _TOP_KEY_SETTINGS, *([_WINDOW_SETTINGS] if packed else [])]
-    if "'longrope'" in repr(config):  # one position beyond this, and the whole batch gets other frequencies
-        patterns.append(re.compile("original_max_pos"))
-    settings = _settings(config)
-    return min(((value, key) for key, value in settings if any(p.search(key) for p in patterns)), default=(2**31, ""))
-
-
-def _sample(model: PreTrainedModel, side: str = "right") -> Batch:
-    vocabulary = cast(nn.Embedding, model.get_input_embeddings()).num_embeddings
-    generator = torch.Generator().manual_seed(0)
-    rows = [torch.randint(vocabulary // 8, vocabulary // 2 + 1, (length,), generator=generator) for length in _LENGTHS]
-
-    def padded(values: list[torch.Tensor], fill: int) -> torch.Tensor:
-        return nn.utils.rnn.pad_sequence(values, batch_first=True, padding_value=fill, padding_side=side)
-
-    # The longest row has a label on its first token, which tells a model that does not shift its labels.
-    labels = [rows[0], *(torch.cat([row.new_full((1,), IGNORED), row[1:]]) for row in rows[1:])]
-    return {
-        "input_ids": padded(rows, getattr(model.config, "pad_token_id", None) or 0).clamp(0, vocabulary - 1),
-        "attention_mask": padded([torch.ones_like(row) for row in rows], 0),
-        "labels": padded(labels, IGNORED),
-    }
-
-
-def _one_row(batch: Batch, restart_positions: bool = True) -> Batch:
-    return pack(batch, Arrangement([find_examples(batch)], sum(_LENGTHS) + 1), restart_positions)
-
-
-def _agree(probe: Probe, batch: Batch, plain: Outputs, packed: Outputs) -> bool:
-    if not all("loss" in outputs and outputs.get("logits", torch.empty(0)).ndim == 3 for outputs in (plain, packed)):
-        return False
-    real = batch["attention_mask"].bool()
-    if plain["logits"].shape[:2] != real.shape:
-        return False
-    return probe.same(plain["logits"][real], packed["logits"][0, :-1]) and probe.same(plain["loss"], packed["loss"])
-
-
-def _require_stock_loss(model: PreTrainedModel) -> None:
-    """A probe sees few tokens, so it would miss a weight on one of them, or a small extra term."""
-    require(assigned_loss_function(model) in (None, ForCausalLMLoss), "it has its own loss_function")
-
-
-def prove_packing(probe: Probe, model: PreTrainedModel, other_dropout_is_fine: bool) -> bool | None:
-    """Whether positions restart in left-padded batches; None if these cannot be packed."""
-    _require_stock_loss(model)
-    trusted = probe.exact or probe.settings.skip_padding or type(model).forward.__module__.startswith("transformers.")
-    require(trusted, "its own forward cannot be checked finely in 16 bits (skip_padding=True accepts that)")
-    text = model.get_decoder() if model.config.get_text_config() is not model.config else model
-    require(
-        not any(isinstance(m, nn.Conv1d | BatchNorm) for m in text.modules()),
-        "it has layers that mix neighbouring positions",
-    )
-    auxiliary = getattr(model.config.get_text_config(), "output_router_logits", False)
-    require(not auxiliary, "its auxiliary loss depends on how the batch is laid out")
-    batch = _sample(model)
-    probe.root.train(not probe.device.settings.use_hpu_graphs_for_training)  # they would record the probe
-    plain, drawn = probe.run(batch), probe.random_state_after
-    packed = probe.run(_one_row(batch), "it does not take a packed row's mask and positions")
-    try:
-        require(all(map(torch.equal, drawn, probe.random_state_after)), "")
-    except UnprovenError:
-        require(other_dropout_is_fine, "dropout would draw other masks (skip_padding=True accepts that)")
-        probe.root.eval()
-        plain, packed = probe.run(batch), probe.run(_one_row(batch))
-    require(_agree(probe, batch, plain, packed), "a packed row does not give the padded batch's logits and loss")
-    changed = _one_row(batch)
-    changed["input_ids"][0, : _LENGTHS[0]] += 1
-    later = slice(_LENGTHS[0], -1)
-    isolated = identical(packed["logits"][0, later], probe.run(changed)["logits"][0, later])
-    require(isolated, "an example in a packed row changes those after it")
-
-    left = _sample(model, "left")
-    for restart in (True, False):
-        try:
-            plain = probe.run(left) if restart else plain
-            require(_agree(probe, left, plain, packed if restart else probe.run(_one_row(left, False))), "")
-            return restart
-        except UnprovenError:
-            continue
-    return None
-
-
-def prove_chunked_loss(probe: Probe, model: PreTrainedModel) -> tuple[nn.Linear, LogitRule]:
-    _require_stock_loss(model)
-    require(model.loss_function is ForCausalLMLoss, "its loss is not plain cross-entropy")
-    head = model.get_output_embeddings()
-    if hasattr(head, "modules_to_save") and len(head.active_adapters) == 1:  # PEFT's trained copy
-        head = head.modules_to_save[head.active_adapters[0]]
-    plain_head = type(head) is nn.Linear and "forward" not in vars(head) and head.out_features > 2
-    require(plain_head, "its head is not a plain linear layer")
-    batch, seen = _sample(model), []
-    probe.root.train()
-
-    plain = probe.run(batch)
-
-    # Known logits in, and what reaches the loss out.
-    known = torch.linspace(-80, 80, head.out_features)
-    known[:2] = torch.tensor([2.0**-10, 2.0**30])
-
-    def look(_: object, logits: torch.Tensor, *__: object, **___: object) -> torch.Tensor:
-        seen.append(logits.flatten().float().cpu())
-        return logits.new_zeros(())
-
-    with intercepted(model, head, lambda hidden: hidden, known.to(probe.torch_device, copy=True)[None, None], look):
-        probe.run(batch, _OWN_LOSS)
-    require(len(seen) == 1 and seen[0].shape == known.shape, _OWN_LOSS)
-    scale, top = (seen[0][:2] / known[:2]).tolist()
-    rule = LogitRule(scale, None if top > scale / 2 else top * 2.0**30)
-    require(
-        torch.allclose(rule(known), seen[0], rtol=1e-5, atol=1e-5), "it changes logits other than by a scale or cap"
-    )
-
-    positions, targets = (tensor.to(probe.torch_device) for tensor in labelled_positions(batch["labels"]))
-    with chunked_loss(model, head, rule, positions, targets):
-        chunked = probe.run(batch)
-    require("loss" in plain and probe.same(plain["loss"], chunked["loss"]), "its loss is not plain cross-entropy")
-    return head, rule
+def pad_token(model: PreTrainedModel | None) -> int:
+    return max(getattr(model and model.config.get_text_config(), "pad_token_id", None) or 0, 0)
 
 
 @dataclass(frozen=True)
-class Padding:
-    """What can be padded, and how each output grows with it."""
+class PackingRules:
+    counts_real_tokens: bool  # whether a token's position is the number of real ones before it, or else its column
+    after_left_padding: bool
+    keeps_padding: bool  # whether a padded position that is kept gets stock's output
 
-    rows: bool
-    lengths: bool
-    outputs: list[tuple[torch.Size, list[int | None]]]  # the shape for `extent`; per dimension, the field it follows
-    extent: Extent
-
-    def true_shapes(self, old: Extent, new: Extent) -> Shapes:
-        """Each output's shape for the padded batch, mapped to its shape for the user's."""
-
-        def at(extent: Extent, shape: torch.Size, fields: list[int | None]) -> tuple[int, ...]:
-            return tuple(n if f is None else n + extent[f] - self.extent[f] for n, f in zip(shape, fields, strict=True))
-
-        return {at(new, *output): at(old, *output) for output in self.outputs}
+    def position_ids(self, real: torch.Tensor) -> torch.Tensor:
+        return ((real if self.counts_real_tokens else torch.ones_like(real)).cumsum(1) - 1).clamp(min=0)
 
 
-def _probe_padding(model: nn.Module, longest: int) -> int:
-    """A model that works in blocks fills up its last one itself, so only further blocks show what padding does."""
-    inner = pretrained_model(model)
-    settings = _settings(inner.config.to_dict()) if inner is not None else ()
-    blocks = (value for key, value in settings if _BLOCK_SETTINGS.search(key) and 4 * value <= longest)
-    return 3 * (1 + max(blocks, default=0))
+def takes_sdpa_masks(decoder: PreTrainedModel) -> bool:
+    return "sdpa" in attention_name(decoder.config.get_text_config())
 
 
-def prove_padding(probe: Probe, model: nn.Module, batch: Batch, whole: Extent, pad_token: int, longest: int) -> Padding:
+def prove_packing(probe: Probe, decoder: PreTrainedModel, other_dropout_is_fine: bool) -> PackingRules:
+    text = decoder.get_decoder() if decoder.config.get_text_config() is not decoder.config else decoder
+    mixing = any(isinstance(module, _MIXING) for module in text.modules())
+    require(not mixing, "it has layers that mix neighbouring positions")
+    batch = sample(decoder)
+    real = batch["attention_mask"].bool()
+    # Each example but the first keeps one padded position.
+    arrangement = Arrangement([[Example(0, 0, 7), Example(2, 3, 4), Example(1, 0, 4)]], 15, masked=True)
+
+    def plain() -> torch.Tensor:
+        outputs = probe.run(decoder, batch | {"use_cache": False})
+        fits = list(outputs) == [HIDDEN] and outputs[HIDDEN].shape[:2] == real.shape
+        require(fits, "its decoder returns more than a hidden state for each position, as for an auxiliary loss")
+        require(not probe.changed_buffers, "it keeps statistics of its batches")
+        return outputs[HIDDEN]
+
+    def packed(counts_real_tokens: bool) -> tuple[torch.Tensor, torch.Tensor]:
+        """The outputs in the sample's shape, and the same with other tokens in the first example."""
+        packing = Packing.of(arrangement, real, PackingRules(counts_real_tokens, True, True).position_ids(real))
+        tokens, allowed = packing.pack(batch["input_ids"]), packing.allowed().repeat(2, 1, 1, 1)
+        call = {
+            "input_ids": torch.cat([tokens, tokens + (packing.segments == 0)]),
+            "attention_mask": additive_mask(allowed, torch.float32, finite=not takes_sdpa_masks(decoder)),
+            "position_ids": packing.position_ids.repeat(2, 1),
+            "use_cache": False,
+        }
+        first, second = probe.run(decoder, call, "it does not take a packed row's mask and positions")[HIDDEN].split(1)
+        return packing.unpack(first), packing.unpack(second)
+
+    expected, drawn = plain(), probe.random_state_after
+    found, disturbed = packed(counts_real_tokens=False)
+    right, left = real & (torch.arange(3) < 2)[:, None], real & (torch.arange(3) == 2)[:, None]
+    # LayerDrop draws one number for each layer, whatever the shapes.
+    alike = all(map(torch.equal, drawn, probe.random_state_after)) and same(expected[right], found[right])
+    if not on_all_ranks(alike or not probe.drew_random_numbers):
+        require(other_dropout_is_fine, OTHER_DROPOUT)
+        probe.train(False)
+        expected, (found, disturbed) = plain(), packed(counts_real_tokens=False)
+    require(same(expected[right], found[right]), "a packed row does not give the padded batch's outputs")
+    require(same(found[1:][real[1:]], disturbed[1:][real[1:]], 1e-5), "an example in a packed row changes the others")
+    if counts := not on_all_ranks(same(expected[left], found[left])):
+        found = packed(counts_real_tokens=True)[0]
+    after_left = on_all_ranks(same(expected[left], found[left]))
+    return PackingRules(counts, after_left, on_all_ranks(after_left and same(expected[1:, 3], found[1:, 3])))
+
+
+def prove_head(probe: Probe, model: PreTrainedModel) -> tuple[nn.Linear, LogitRule]:
+    """That the logits serve stock's loss alone, on the labels as they were given."""
+    require(model.loss_function is ForCausalLMLoss, "it has its own loss_function")
+    head = model.get_output_embeddings()
+    if hasattr(head, "modules_to_save") and len(head.active_adapters) == 1:  # PEFT's trained copy
+        head = head.modules_to_save[head.active_adapters[0]]
+    plain_head = type(head) is nn.Linear and "forward" not in vars(head) and head.out_features > 3
+    require(plain_head, "its head is not a plain linear layer")
+    batch = {key: value[1:2, 1:4] for key, value in sample(model).items()}
+    batch["labels"] = batch["input_ids"].masked_fill(batch["attention_mask"] == 0, IGNORED)
+
+    # Known logits in, and what reaches the loss out. The NaN shows any other use of them.
+    known = torch.linspace(-80, 80, head.out_features)
+    known[:3] = torch.tensor([2.0**-10, 2.0**30, torch.nan])
+    seen = []
+
+    def look(
+        hidden: torch.Tensor, logits: torch.Tensor, labels: torch.Tensor, *_: object, **rest: object
+    ) -> torch.Tensor:
+        as_given = hidden.shape[:2] == labels.shape and labels.tolist() == batch["labels"].tolist()
+        if as_given and rest.get("shift_labels") is None and rest.get("ignore_index", IGNORED) == IGNORED:
+            seen.append(logits.as_subclass(torch.Tensor).flatten().float().cpu())
+        return logits.new_zeros(())
+
+    with intercepted(model, head, lambda hidden: hidden, known.to(probe.torch_device, copy=True)[None, None], look):
+        loss = probe.run(model, batch | {"use_cache": False, "return_dict": True}, _OWN_LOSS).get(".loss")
+    require(len(seen) == 1 and seen[0].shape == known.shape, _OWN_LOSS)
+    require(loss is not None and bool(loss.isfinite().all()), "its loss is not plain cross-entropy")
+    scale, top = (seen[0][:2] / known[:2]).tolist()
+    rule = LogitRule(scale, None if top > scale / 2 else top * 2.0**30)
+    follows = torch.allclose(rule(known), seen[0], rtol=1e-5, atol=1e-5, equal_nan=True)
+    require(follows, "it changes logits other than by a scale or cap")
+    return head, rule
+
+
+def _cut(batch: Batch, whole: Extent, width: int) -> tuple[Batch, Extent]:
+    """The start of the first rows, with no padding."""
+    cut = {key: value[:2] if value.ndim else value for key, value in batch.items()}
+    for key, value in cut.items():
+        if value.ndim == 2 and value.shape[1] in whole[1:]:
+            cut[key] = value = value[:, :width]
+            if key.endswith("attention_mask") or (key == "labels" and not value.is_floating_point()):
+                cut[key] = value.clamp(min=0 if key == "labels" else 1)
+    return cut, Extent(min(whole.rows, 2), min(whole.source, width), min(whole.target, width))
+
+
+def prove_padding(probe: Probe, site: nn.Module, batch: Batch, whole: Extent, limits: Limits) -> Padding:
     """Tried on the start of a real batch, since only that tells what the inputs are."""
-    extent = whole._replace(rows=min(whole.rows, 2))
-    batch = {key: value[:2] if getattr(value, "ndim", 0) else value for key, value in batch.items()}
-    more = _probe_padding(model, longest)
-    start = longest - max(more, 5)
-    if max(extent.source, extent.target) > start:  # no room to grow, so start shorter
-        keys = [key for key, value in batch.items() if getattr(value, "ndim", 0) == 2]
-        batch |= {key: batch[key][:, :start] for key in keys if batch[key].shape[1] in extent[1:]}
-        extent = Extent(extent.rows, min(extent.source, start), min(extent.target, start))
-    probe.root.eval()
-    plain, reason = probe.run(batch), UnprovenError("the batch has nothing to pad")
+    # A model that works in blocks fills up its last one itself, so only further blocks show what padding does.
+    more = 3 * (1 + (limits.block if 4 * limits.block <= limits.longest else 0))
+    tokens_only = all(value.ndim < 3 for value in batch.values())  # an image needs all of its tokens
+    batch, extent = _cut(batch, whole, _SHORT if tokens_only and more == 3 else limits.longest - max(more, 5))
     labels = batch.get("labels")
     # With one row, a filler row is its twin, and would change no average.
     can_ignore_rows = extent.rows > 1 and (labels is None or not labels.is_floating_point())
+    variants = {False: batch}
+    if extent.source > 1 and "attention_mask" in batch:
+        variants = {True: batch | {"attention_mask": batch["attention_mask"].clone()}} | variants
+        variants[True]["attention_mask"][0, 0] = 0
+    plain = {}
+    reason = UnprovenError("the batch has nothing to pad")
     for rows, lengths in ((True, True), (False, True), (True, False)):
         growth = Extent(int(rows), more * lengths * bool(extent.source), 5 * lengths * bool(extent.target))
         if (rows and not can_ignore_rows) or (lengths and not any(growth[1:])):
             continue
-        try:
-            return Padding(rows, lengths, _try_padding(probe, model, batch, plain, extent, growth, pad_token), extent)
-        except UnprovenError as error:
-            reason = error
+        for left, variant in variants.items():
+            if left not in plain:
+                plain[left] = _run_without_dropout(probe, site, variant)
+            try:
+                outputs = _try_padding(probe, site, variant, plain[left], extent, growth)
+                return Padding(site, frozenset(batch), rows, lengths, left or not lengths, outputs)
+            except UnprovenError as error:
+                reason = error
     raise reason
 
 
+def _run_without_dropout(probe: Probe, site: nn.Module, batch: Batch) -> Outputs:
+    outputs = probe.run(site, batch)
+    if site.training and not on_all_ranks(not probe.drew_random_numbers):
+        probe.train(False)
+        return probe.run(site, batch)
+    return outputs
+
+
 def _try_padding(
-    probe: Probe, model: nn.Module, batch: Batch, plain: Outputs, extent: Extent, growth: Extent, pad_token: int
-) -> list[tuple[torch.Size, list[int | None]]]:
-    larger = Extent(*(size + more for size, more in zip(extent, growth, strict=True)))
-    padded = probe.run(pad(batch, extent, larger, pad_token))
-    with ExitStack() as stack:  # other values in the padding, to which no result may respond at all
+    probe: Probe, site: nn.Module, batch: Batch, plain: Outputs, extent: Extent, growth: Extent
+) -> dict[str, list[int | None]]:
+    larger, inner = Extent(*(size + more for size, more in zip(extent, growth, strict=True))), pretrained_model(site)
+    with ExitStack() as stack:  # large values in the padding, to which no result may respond
 
         def disturb(module: nn.Module, inputs: object, output: torch.Tensor) -> torch.Tensor:
             stack.close()  # a decoder that shares the embedding comes second
@@ -228,20 +193,17 @@ def _try_padding(
             return output + added[:, None] * torch.linspace(-1, 1, output.shape[-1]).to(output)
 
         if growth.source:
-            inner = pretrained_model(model)
             require(inner is not None, "longer rows cannot be checked on a model that is not from transformers")
-            stack.enter_context(inner.get_input_embeddings().register_forward_hook(disturb))  # type: ignore[union-attr]
-        disturbed = probe.run(pad(batch, extent, larger, pad_token, filler_row=-1))
+            stack.enter_context(cast(PreTrainedModel, inner).get_input_embeddings().register_forward_hook(disturb))
+        padded = probe.run(site, pad(batch, extent, larger, pad_token(inner)))
 
-    outputs, holds = [], plain.keys() == padded.keys()
+    outputs, holds = {}, plain.keys() == padded.keys()
     for key in plain if holds else ():
         shape, region = plain[key].shape, tuple(map(slice, plain[key].shape))
         deltas = [after - before for before, after in zip(shape, padded[key].shape, strict=False)]
         holds &= padded[key].ndim == len(shape) and all(delta in (0, *growth) for delta in deltas)
-        holds = holds and probe.same(plain[key], padded[key][region])
-        holds = holds and identical(padded[key][region], disturbed[key][region])
+        holds = holds and same(plain[key], padded[key][region], 1e-4 if shape else 1e-5)
         if holds:
-            fields = [growth.index(delta) if delta else None for delta in deltas]
-            outputs.append((shape, [0, *fields[1:]] if shape and shape[0] == extent.rows else fields))
+            outputs[key] = [growth.index(delta) if delta else None for delta in deltas]
     require(holds, "more padding changes the model's results")
     return outputs

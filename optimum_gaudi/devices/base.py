@@ -1,7 +1,7 @@
 """What the trainer needs from a device. The defaults suit one with no special kernels, graphs or step marks."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import fields
 from typing import NamedTuple, TypeVar
@@ -23,6 +23,7 @@ from ..overrides import override
 from ..settings import DeviceSettings, HpuSettings
 from ..settings.gaudi_config import GaudiConfig
 from ..structure import first_names, named_tensors, outermost_pretrained, restore_ties
+from ..tensors import additive_mask
 
 FUSED_ATTENTION = "gaudi_fused_sdpa"
 OptimizerChoice = tuple[type[Optimizer], dict[str, object]]  # a class and its keyword arguments
@@ -40,6 +41,7 @@ class Memory(NamedTuple):
 
 class Device(ABC):
     compiles_per_shape = False  # whether each new shape of batch costs a compilation
+    lazy = False  # whether it records work until `mark_step`
     runs_hub_kernels = False  # whether the `kernels` package knows this kind of device
 
     def __init__(self, torch_device: torch.device, settings: DeviceSettings) -> None:
@@ -117,9 +119,25 @@ class Device(ABC):
     def to_device(self, batch: T) -> T:
         return send_to_device(batch, self.torch_device, self.settings.non_blocking_data_copy)
 
-    def training(self, batch: object) -> AbstractContextManager[None]:
-        """Spans the forward and backward pass of a batch, which is still on the host."""
+    def may_ignore_padding(self, batch: Mapping[str, torch.Tensor]) -> bool:
+        """Whether this training batch, which is still on the host, may run `without_padding`."""
+        return False
+
+    def without_padding(self) -> AbstractContextManager[None]:
+        """Spans calls of the model in which causal attention needs no mask, which saves a look at the device."""
         return nullcontext()
+
+    def attention_mask(self, allowed: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+        """A boolean mask in a form that SDPA need not convert in each layer."""
+        return additive_mask(allowed, dtype, finite=False)
+
+    def boundary(self, output: torch.Tensor) -> torch.Tensor:
+        """End a lazy device's graph at this output of the model, both ways, so that the caller's shapes stay out."""
+        if self.lazy:
+            self.mark_step()
+            if output.requires_grad:
+                output.register_hook(lambda _: self.mark_step())
+        return output
 
     def random_state(self) -> list[torch.Tensor]:
         own = [] if self.torch_device.type == "cpu" else [torch.get_device_module(self.torch_device).get_rng_state()]

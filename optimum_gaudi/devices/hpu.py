@@ -2,7 +2,7 @@
 
 import inspect
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property
 from importlib import import_module
@@ -23,7 +23,7 @@ from ..settings import DeviceSettings
 from ..settings.gaudi_config import GaudiConfig
 from ..structure import pretrained_model
 from .base import FUSED_ATTENTION, Device, Memory, OptimizerChoice
-from .hpu_attention import Attention, install_attention
+from .hpu_attention import Attention, install_attention, with_kernel_mask
 from .hpu_kernels import fuse_rms_norms, portable_adamw
 
 _FLASH_OPTIONS = ("causal_mask", "recompute", "fast_softmax", "fp8")
@@ -43,7 +43,7 @@ class Hpu(Device):
 
     def __init__(self, torch_device: torch.device, settings: DeviceSettings) -> None:
         super().__init__(torch_device, settings)
-        self.lazy: bool = bridge("utils.internal").is_lazy()
+        self.lazy = bridge("utils.internal").is_lazy()
         self._attention: Attention | None = None
         self._graphs: dict[nn.Module, Forward] = {}
         self._said_why_no_graphs = False
@@ -183,11 +183,22 @@ class Hpu(Device):
 
     # A step
 
-    def training(self, batch: object) -> AbstractContextManager[None]:
+    def may_ignore_padding(self, batch: Mapping[str, torch.Tensor]) -> bool:
+        real = batch.get("attention_mask", torch.ones(1, 1)).bool()
+        if real.ndim != 2:
+            return False
+        return bool((real[:, :-1] >= real[:, 1:]).all() if self.settings.flash_attention_causal_mask else real.all())
+
+    def without_padding(self) -> AbstractContextManager[None]:
         # A recorded graph would keep the first batch's answer.
-        if self._attention is None or self.settings.use_hpu_graphs_for_training:
+        graphs = self.settings.use_hpu_graphs_for_training or self.settings.use_hpu_graphs_for_inference
+        if self._attention is None or not self._attention.decoder_only or graphs:
             return nullcontext()
-        return override(self._attention, "padding_is_harmless", self._attention.may_ignore_padding(batch))
+        return override(self._attention, "padding_is_harmless", True)
+
+    def attention_mask(self, allowed: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+        fused = self._attention is not None and self._attention.fused is not None
+        return with_kernel_mask(allowed, dtype) if fused else super().attention_mask(allowed, dtype)
 
     def adamw(self, stock: OptimizerChoice, parameters: list[nn.Parameter], whole: bool) -> OptimizerChoice:
         kind, options = stock[0], dict(stock[1])

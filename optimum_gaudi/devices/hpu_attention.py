@@ -1,6 +1,5 @@
 """FusedSDPA for every model that uses transformers' attention and mask registries."""
 
-from collections.abc import Mapping
 from typing import Any, TypedDict, Unpack, cast
 
 import torch
@@ -40,7 +39,6 @@ class Attention:
         self.name = UNFUSED_ATTENTION if fused is None else FUSED_ATTENTION
         self.recompute = settings.flash_attention_recompute is not False  # never None: that breaks a compiled graph
         self.fast_softmax = settings.flash_attention_fast_softmax
-        self.right_padding_is_harmless = settings.flash_attention_causal_mask
         self.padding_is_harmless = False
         self.decoder_only = True
         self.fp8: dict[nn.Module, Fp8Attention] = {}
@@ -52,23 +50,18 @@ class Attention:
                     cast(TransformerEngine, fp8.engine), self.fused, self.recompute
                 )
 
-    def may_ignore_padding(self, batch: object) -> bool:
-        """Whether the causal rule alone keeps this host batch's padding from every real token."""
-        mask = batch.get("attention_mask") if isinstance(batch, Mapping) else None
-        if not self.decoder_only or not isinstance(mask, torch.Tensor) or mask.ndim != 2 or not mask.is_cpu:
-            return False
-        real = mask.bool()
-        return bool((real[:, :-1] >= real[:, 1:]).all() if self.right_padding_is_harmless else real.all())
-
     def mask(self, **settings: Unpack[MaskSettings]) -> torch.Tensor | None:
         """As stock's mask, which reads the padding back from the device to see whether it can be skipped."""
-        if settings.get("attention_mask") is None:
-            return sdpa_mask(**settings)
-        if self.padding_is_harmless and settings.get("allow_is_causal_skip", True):
-            settings["attention_mask"] = None
-        else:
-            settings["allow_is_causal_skip"] = settings["allow_is_bidirectional_skip"] = False
-        return sdpa_mask(**settings)
+        dtype = cast(dict[str, torch.dtype], settings).get("dtype")
+        if settings.get("attention_mask") is not None:
+            if self.padding_is_harmless and settings.get("allow_is_causal_skip", True):
+                settings["attention_mask"] = None
+            else:
+                settings["allow_is_causal_skip"] = settings["allow_is_bidirectional_skip"] = False
+        allowed = sdpa_mask(**settings)
+        if allowed is None or dtype is None or self.fused is None or torch.compiler.is_compiling():
+            return allowed
+        return with_kernel_mask(allowed, compute_dtype(allowed, dtype))
 
     def forward(
         self,
@@ -95,7 +88,8 @@ class Attention:
         ):
             return sdpa_attention_forward(module, query, key, value, mask, dropout, scaling, is_causal, **kwargs)
         dtype = compute_dtype(value)  # autocast does not cover the kernel
-        tensors = query.to(dtype), key.to(dtype), value.to(dtype), None if mask is None else _additive(mask, dtype)
+        additive, blind = (None, None) if mask is None else _kernel_mask(mask, dtype)
+        tensors = query.to(dtype), key.to(dtype), value.to(dtype), additive
         # The kernel asserts on fast softmax with recompute in training, unless it is causal.
         softmax = "fast" if self.fast_softmax and (causal or not self.recompute) else "None"
         scale = query.shape[-1] ** -0.5 if scaling is None else scaling
@@ -103,11 +97,25 @@ class Attention:
             output = self.fp8[module](tensors, dropout, causal, scale, softmax)
         else:
             output = self.fused.apply(*tensors, dropout, causal, scale, softmax, self.recompute)
+        if blind is not None:  # as SDPA does for left padding, whose last position may predict a label
+            output = output.masked_fill(blind, 0)
         return output.transpose(1, 2).contiguous(), None
 
 
-def _additive(mask: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-    return additive_mask(mask, dtype) if mask.dtype == torch.bool else mask.to(dtype).clamp(min=torch.finfo(dtype).min)
+def _kernel_mask(mask: torch.Tensor, dtype: torch.dtype) -> tuple[torch.Tensor, torch.Tensor | None]:
+    """The finite additive mask that the kernel takes, and the queries that may attend to nothing."""
+    if mask.dtype != torch.bool:
+        return mask.to(dtype).clamp(min=torch.finfo(dtype).min), None
+    ready = getattr(mask, "for_kernel", None)
+    if ready is not None and ready[0].dtype == dtype:
+        return ready
+    return additive_mask(mask, dtype), ~mask.any(-1, keepdim=True)
+
+
+def with_kernel_mask(allowed: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    """Convert a boolean mask once for all layers. It stays boolean itself, for models that work on it."""
+    vars(allowed)["for_kernel"] = _kernel_mask(allowed, dtype)
+    return allowed
 
 
 def install_attention(model: nn.Module, attention: Attention, insist: bool) -> Attention | None:

@@ -80,6 +80,5 @@ class BatchSettings(Settings):
     skip_padding: bool | None
     chunked_loss: bool | None
     shape_buckets: list[int] | bool | None
-    label_smoothing_factor: float
     use_liger_kernel: bool
     mixed_precision: str

@@ -13,14 +13,13 @@ from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 from transformers.trainer_utils import EvalLoopOutput, TrainOutput
 
-from ..batching.pipeline import Prediction
 from ..settings.gaudi_config import GaudiConfig
 from ..training_args import GaudiArgumentsMixin, add_gaudi_fields
 from . import upstream
 from .checkpointing import Checkpointer
 from .constructor import resolve_gaudi_config, take_gaudi_config
 from .metrics import device_metrics
-from .runtime import Runtime, build_layout
+from .runtime import Prediction, Runtime, build_layout
 from .upstream import Count
 
 if TYPE_CHECKING:  # the mixin is always combined with a Trainer class
@@ -178,8 +177,7 @@ class GaudiTrainerMixin(_Trainer):
     def prediction_step(
         self, model: nn.Module, inputs: dict[str, Any], *positional: Any, **keywords: Any
     ) -> Prediction:
-        stock = super().prediction_step
-        return self._gaudi.predict(self, inputs, lambda batch: stock(model, batch, *positional, **keywords))
+        return self._gaudi.predict(partial(super().prediction_step, model, inputs, *positional, **keywords))
 
     # Saving and resuming
 

@@ -6,18 +6,18 @@ may change both between calls, and a trainer that is deleted is freed at once.
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
-from typing import TYPE_CHECKING, cast
+from functools import partial
+from typing import TYPE_CHECKING, Any, cast
 
 from torch import nn
 from transformers import PreTrainedModel
 
 from .. import ranks
-from ..batching.pipeline import BatchPipeline, Prediction
+from ..batching.pipeline import BatchPipeline
 from ..devices import device_for
 from ..devices.base import Device, OptimizerChoice
 from ..layouts import choose_layout
 from ..layouts.base import Layout
-from ..overrides import override
 from ..settings import BatchSettings, CompileSettings, LayoutSettings
 from ..settings.fsdp import FsdpOptions
 from ..settings.gaudi_config import GaudiConfig
@@ -32,6 +32,7 @@ from .watchers import Preemption, StepEvents
 if TYPE_CHECKING:
     from .mixin import GaudiTrainerMixin
 
+Prediction = tuple[Any, Any, Any]  # loss, outputs and labels; stock types them as tensors, but they may be nested
 _GENERATING = "each generated token has a new shape"  # so neither buckets nor recorded graphs are of use
 
 
@@ -43,7 +44,6 @@ class Runtime:
         self.prepared: Prepared | None = None  # None until the first train, evaluate or predict
         self.batches: BatchPipeline | None = None  # likewise
         self.training: TrainingRun | None = None  # None outside `train`
-        self.pads_predictions = False  # true during an evaluation loop with buckets
 
     @property
     def device(self) -> Device:
@@ -81,11 +81,11 @@ class Runtime:
     def begin_training(self, trainer: "GaudiTrainerMixin") -> None:
         self.layout.after_optimizer(_trained(trainer.model), trainer.args.max_grad_norm)
         self.batches = self._new_pipeline(trainer)
-        self.batches.prove_for_training()
+        self.batches.prove_for_training(upstream.foreign_code(trainer))
         self.training = TrainingRun(trainer, self.batches)
 
     def begin_step(self, batches: list[object]) -> list[object]:
-        """They stay on the host to be reshaped, unless a subclass's own step expects them on the device."""
+        """They stay on the host until their step, where there may be shortcuts to plan."""
         if self.training is not None:
             self.training.throughput.begin_step(batches)
         if self.batches is None or self.batches.disabled_reason:
@@ -110,9 +110,10 @@ class Runtime:
             self.batches = self._new_pipeline(trainer)
         self.batches.begin_loop(BatchSettings.read(trainer.args))
         generating = getattr(trainer.args, "predict_with_generate", False)
-        padding = self.batches.buckets is not None and not generating
+        padding = self.batches.padder is not None and not generating
+        padded = partial(_padded_prediction, self.batches, trainer.args.eval_batch_size)
         with (
-            override(self, "pads_predictions", padding),
+            upstream.around_step(trainer, "prediction_step", padded) if padding else nullcontext(),
             self.device.keep_on_host(loader) if padding else nullcontext(),
             compiling(CompileSettings.read(trainer.args)),
             self.device.evaluating(model, self.layout.no_replay_reason or (_GENERATING if generating else None)),
@@ -121,14 +122,24 @@ class Runtime:
         self.layout.reshard(model)
         self.events.evaluation.finish()
 
-    def predict(self, trainer: "GaudiTrainerMixin", inputs: object, stock: Callable[..., Prediction]) -> Prediction:
+    def predict(self, stock: Callable[[], Prediction]) -> Prediction:
         self.events.evaluation.before_step()
-        if self.batches is not None and self.pads_predictions:
-            output = self.batches.prediction(inputs, trainer.args.eval_batch_size, trainer.label_names, stock)
-        else:
-            output = stock(inputs)
+        output = stock()
         self.device.mark_step()  # see `StepEvents.on_prediction_step`
         return output
+
+
+def _padded_prediction(
+    batches: BatchPipeline,
+    full_rows: int,
+    prediction_step: Callable[..., Prediction],
+    model: nn.Module,
+    inputs: object,
+    *positional: object,
+    **keywords: object,
+) -> Prediction:
+    with batches.evaluating(inputs, full_rows) as batch:
+        return prediction_step(model, batch, *positional, **keywords)
 
 
 def build_layout(args: GaudiArgumentsMixin, config: GaudiConfig | None) -> Layout:
@@ -146,13 +157,7 @@ def _trained(model: nn.Module) -> list[nn.Parameter]:
 
 def _reason_to_keep_batches(trainer: "GaudiTrainerMixin") -> str | None:
     """Why this trainer's batches must reach the model as they are, if they must."""
-    theirs = [cls for cls in type(trainer).__mro__ if not cls.__module__.startswith(("transformers.", "optimum_gaudi"))]
-    replaced = [name for name in upstream.BATCH_METHODS if any(name in vars(cls) for cls in theirs)]
-    replaced += [name for name in ("compute_loss", "prediction_step") if name in vars(trainer)]
     reasons = {
-        f"this trainer has its own {', '.join(replaced)}": replaced,
-        "this trainer has a compute_loss_func": trainer.compute_loss_func,
-        "NEFTune's noise depends on a batch's width": trainer.args.neftune_noise_alpha,
         "context parallelism cuts up each row": trainer.get_cp_size() * trainer.get_sp_size() > 1,
         "DataParallel cuts up each batch": trainer.args.n_gpu > 1,
     }

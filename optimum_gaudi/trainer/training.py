@@ -33,7 +33,7 @@ class TrainingRun:
     def epoch(self, loader: object) -> Iterator[None]:
         self.filters_nan = self.trainer.args.logging_nan_inf_filter  # a callback may have changed it
         with (
-            upstream.around_training_step(self.trainer, self._micro_batch),
+            upstream.around_step(self.trainer, "training_step", self._micro_batch),
             upstream.nan_filter(self.trainer, False),
             compiling(CompileSettings.read(self.trainer.args)),
             self.device.keep_on_host(loader),
@@ -48,19 +48,16 @@ class TrainingRun:
         inputs: object,
         num_items_in_batch: object = None,
     ) -> torch.Tensor:
-        """Stock's loop keeps the user's batch, and counts its tokens. Only the model sees the reshaped one."""
         trainer = self.trainer
         fp8 = trainer._gaudi.prepare(trainer).fp8
-        step = self.batches.training_step(inputs, upstream.train_batch_size(trainer))
-        self.shapes.note(step.inputs)
         uncompiled = trainer.args.compile_from_sec_iteration and upstream.in_first_step(trainer)
         with (
+            self.batches.training(inputs, upstream.train_batch_size(trainer), upstream.foreign_code(trainer)) as batch,
             fp8.micro_batch() if fp8 else nullcontext(),
             torch.compiler.set_stance("force_eager") if uncompiled else nullcontext(),
-            nullcontext() if self.batches.disabled_reason else self.device.training(step.inputs),
-            step.context,
         ):
-            loss = training_step(model, self.batches.on_device(step.inputs), num_items_in_batch)
+            loss = training_step(model, batch, num_items_in_batch)
+        self.shapes.note(self.batches.shape)
         if trainer.accelerator.sync_gradients:
             self.layout.finish_gradients()
         self.device.mark_step()
@@ -71,5 +68,6 @@ class TrainingRun:
         """Spans stock's logging, evaluation and saving."""
         control = self.trainer.control
         busy = control.should_log or control.should_evaluate or control.should_save
+        self.batches.check_reads(wait=busy or control.should_training_stop)
         with self.throughput.pause() if busy else nullcontext(), upstream.nan_filter(self.trainer, self.filters_nan):
             yield

@@ -7,6 +7,7 @@ such swap is here, with its reason. The reasons hold for transformers 5.25 to 5.
 import inspect
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
+from functools import wraps
 from pathlib import Path
 from typing import Any, cast
 
@@ -15,6 +16,7 @@ from accelerate.utils import DynamoBackend, TorchDynamoPlugin
 from transformers import Trainer
 
 from .. import internals, ranks
+from ..batching.known import Foreign, class_name, foreign_origin
 from ..devices.base import OptimizerChoice
 from ..overrides import environment, override
 from ..training_args import GaudiArgumentsMixin
@@ -44,8 +46,8 @@ HOOKS = {
 }
 ATTRIBUTES = "_globalstep_last_logged _initial_global_step _tr_loss _train_batch_size"
 
-# The methods through which a batch reaches the model.
-BATCH_METHODS = ("compute_loss", "training_step", "prediction_step", "_prepare_inputs")
+# The methods that see a training batch or the model's outputs. `_compute_loss` is TRL's.
+BATCH_METHODS = ("compute_loss", "_compute_loss", "training_step", "_prepare_inputs", "_prepare_input")
 
 
 def check_trainer() -> None:
@@ -104,13 +106,25 @@ def choosing_optimizer(trainer: Trainer, choice: OptimizerChoice | None) -> Abst
 # Training
 
 
-def around_training_step(trainer: Trainer, around: Callable[..., torch.Tensor]) -> AbstractContextManager[None]:
-    """Have stock's loop call `around(training_step, ...)`.
+def around_step(trainer: Trainer, name: str, around: Callable[..., object]) -> AbstractContextManager[None]:
+    """Have stock's loop call `around(step, ...)` in place of its `training_step` or `prediction_step`.
 
-    An override would not do: a subclass's own `training_step` lies outside it, and must run in FP8 too.
+    An override would not do: a subclass's own step lies outside it, and must get FP8 and the shortcuts too.
     """
-    step = trainer.training_step
-    return override(trainer, "training_step", lambda *positional, **keywords: around(step, *positional, **keywords))
+    step = getattr(trainer, name)
+    return override(trainer, name, wraps(step)(lambda *positional, **keywords: around(step, *positional, **keywords)))
+
+
+def foreign_code(trainer: Trainer) -> list[Foreign]:
+    """What a script or a library has put between stock's loop and the model: by subclassing, patching or passing."""
+    owners = [vars(owner) for owner in (trainer, *type(trainer).__mro__)]
+    origins = {foreign_origin(owner.get(name)): name for name in reversed(BATCH_METHODS) for owner in reversed(owners)}
+    found = [Foreign(f"this trainer has its own {name}", origin) for origin, name in origins.items() if origin][::-1]
+    if trainer.compute_loss_func is not None:
+        found.append(Foreign("this trainer has a compute_loss_func", "compute_loss_func."))
+    if trainer.label_smoother is not None:
+        found.append(Foreign("this trainer has label smoothing", class_name(type(trainer.label_smoother))))
+    return found
 
 
 def nan_filter(trainer: Trainer, on: bool) -> AbstractContextManager[None]:

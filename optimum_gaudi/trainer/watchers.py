@@ -1,7 +1,7 @@
 """What watches a run from the side: the profiler, the count of batch shapes, and SIGTERM."""
 
 import signal
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from pathlib import Path
 
 import torch
@@ -86,14 +86,13 @@ class ShapeWatch:
 
     def __init__(self, device: Device) -> None:
         self.device, self.watching = device, device.compiles_per_shape or device.settings.torch_compile
-        self.shapes: set[tuple[torch.Size | None, ...]] = set()
+        self.shapes: set[object] = set()
         self.compilations: set[float] = set()  # the totals seen after a step: one for each step that compiled
 
-    def note(self, inputs: object) -> None:
+    def note(self, shape: object) -> None:
         if not self.watching:
             return
-        if isinstance(inputs, Mapping):
-            self.shapes.add(tuple(getattr(value, "shape", None) for value in inputs.values()))
+        self.shapes.add(shape)
         self.compilations.add(self.device.counters().get("graph_compilations", 0))
         if max(len(self.shapes), len(self.compilations)) > _MANY_COMPILATIONS:
             self.watching = False

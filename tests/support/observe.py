@@ -6,6 +6,7 @@ from contextlib import contextmanager
 
 import torch
 from safetensors import safe_open
+from torch.overrides import TorchFunctionMode
 
 
 @contextmanager
@@ -23,16 +24,27 @@ def messages():
         logger.setLevel(level)
 
 
-def training_shapes(model):
-    """A list that gains the shape of each token batch that the model trains on. Probes need no gradients."""
-    shapes = []
+class FirstArguments(TorchFunctionMode):
+    """Notes the shape that a torch function gets in training. A hook would turn the shortcuts off."""
 
-    def note(module, positional, inputs):
-        if torch.is_grad_enabled():
-            shapes.append(tuple(inputs["input_ids"].shape))
+    def __init__(self, function, accepts=lambda *_: True):
+        super().__init__()
+        self.function, self.accepts, self.shapes = function, accepts, []
 
-    model.register_forward_pre_hook(note, with_kwargs=True)
-    return shapes
+    def __enter__(self):
+        super().__enter__()
+        return self.shapes
+
+    def __torch_function__(self, function, types, positional=(), keywords=None):
+        if function is self.function and torch.is_grad_enabled() and self.accepts(*positional):  # probes need none
+            self.shapes.append(tuple(positional[0].shape))
+        return function(*positional, **keywords or {})
+
+
+def token_shapes(model):
+    """A list that gains the shape of the tokens that are embedded in each training pass within the block."""
+    embedding = model.get_input_embeddings()
+    return FirstArguments(torch.nn.functional.embedding, lambda _, weight, *__: weight is embedding.weight)
 
 
 def fp8_state(checkpoint, rank=0):

@@ -11,10 +11,10 @@ import torch
 import transformers as hf
 
 import optimum_gaudi
-from optimum_gaudi import GaudiTrainer, GaudiTrainingArguments
+from optimum_gaudi import GaudiTrainer, GaudiTrainerMixin, GaudiTrainingArguments
 
 from ..support.internals import pretend_to_compile_per_shape
-from ..support.observe import messages, training_shapes
+from ..support.observe import messages, token_shapes
 from ..support.ranks import rank
 from ..support.runs import forget_earlier_runs
 from .tiny import WINDOW, save_tiny
@@ -62,7 +62,21 @@ class _Gradients(hf.TrainerCallback):
         self.steps.append({name: w.grad.clone() for name, w in model.named_parameters() if w.grad is not None})
 
 
-def _trainer(folder, stock=False, **settings):
+class _ReadsLogits(hf.Trainer):
+    """Cross-entropy, and a z-loss on every real token."""
+
+    def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
+        labels, real = inputs.pop("labels"), inputs["attention_mask"].bool()
+        logits = model(**inputs).logits
+        loss = torch.nn.functional.cross_entropy(logits[:, :-1].transpose(1, 2), labels[:, 1:])
+        return loss + 0.01 * logits[real].logsumexp(-1).square().mean()
+
+
+class _GaudiReadsLogits(GaudiTrainerMixin, _ReadsLogits):
+    pass
+
+
+def _trainer(folder, stock=False, own_loss=False, **settings):
     args = (hf.TrainingArguments if stock else GaudiTrainingArguments)(str(folder), **_SETTINGS | settings)
     config, model_class = hf.AutoConfig.from_pretrained(folder), hf.AutoModelForCausalLM
     if type(config) not in hf.MODEL_FOR_CAUSAL_LM_MAPPING:  # the text part of a larger model
@@ -72,7 +86,8 @@ def _trainer(folder, stock=False, **settings):
     else:
         model = optimum_gaudi.from_pretrained(model_class, folder)
     pad_token = max(getattr(model.config.get_text_config(), "pad_token_id", None) or 0, 0)
-    trainer = (hf.Trainer if stock else GaudiTrainer)(model=model, args=args, train_dataset=list(_rows(pad_token)))
+    theirs, ours = (_ReadsLogits, _GaudiReadsLogits) if own_loss else (hf.Trainer, GaudiTrainer)
+    trainer = (theirs if stock else ours)(model=model, args=args, train_dataset=list(_rows(pad_token)))
     trainer.remove_callback(hf.PrinterCallback)
     return trainer
 
@@ -112,8 +127,8 @@ def describe(error):
     return f"{type(error).__name__}: {' '.join(str(error).split()).partition('. ')[0][:160]}"
 
 
-def _stock(folder):
-    run = _run(_trainer(folder, stock=True))
+def _stock(folder, own_loss=False):
+    run = _run(_trainer(folder, stock=True, own_loss=own_loss))
     if not all(math.isfinite(loss + _norm(gradients.values())) for loss, gradients in run):
         raise FloatingPointError("its loss or gradients are not finite")
     return run
@@ -130,16 +145,30 @@ def _verdicts(said):
     return verdicts
 
 
-def _defaults(folder, stock, compiles_per_shape=False):
-    trainer = _trainer(folder)
+def _defaults(folder, stock, compiles_per_shape=False, own_loss=False):
+    trainer = _trainer(folder, own_loss=own_loss)
     if compiles_per_shape:
         pretend_to_compile_per_shape(trainer)
-    shapes = training_shapes(trainer.model)
-    with messages() as said:
+    with messages() as said, token_shapes(trainer.model) as shapes:
         run = _run(trainer)
     # For a model that it does not take for a causal language model, the trainer uses buckets without a word.
     unsaid = {"shape_buckets": "on"} if compiles_per_shape else {}
-    return {"fault": difference(run, stock), "verdicts": unsaid | _verdicts(said), "shapes": shapes}
+    verdicts = unsaid | _verdicts(said)
+    # A shortcut counts only if it shows in the shapes.
+    given = {(len(lengths), max(lengths)) for lengths, _ in BATCHES}
+    shortcut = "shape_buckets" if compiles_per_shape else "skip_padding"
+    if verdicts.get(shortcut) == "on" and shapes and set(shapes) <= given:
+        leaves = (re.search(rf"{shortcut} leaves a batch as it is when (.*)\.", message) for message in said)
+        verdicts[shortcut] = next((found[1] for found in leaves if found), "no batch is reshaped")
+    return {"fault": difference(run, stock), "verdicts": verdicts, "shapes": shapes}
+
+
+def _own_loss(folder):
+    stock = _stock(folder, own_loss=True)
+    forget_earlier_runs()
+    result = _defaults(folder, stock, own_loss=True)
+    forget_earlier_runs()
+    return result | {"fault": result["fault"] or _defaults(folder, stock, True, own_loss=True)["fault"]}
 
 
 def _train_for_summary(trainer):
@@ -184,6 +213,7 @@ def in_one_process(model_type, folder, **changes):
     return {
         "defaults": _attempt(_defaults, folder, stock),
         "buckets": _attempt(_defaults, folder, stock, True),
+        "own_loss": _attempt(_own_loss, folder),
         "fp8": _attempt(_fp8, folder),
         "on_two_ranks": _on_two_ranks(stock),
     }
@@ -215,5 +245,5 @@ def quieten():
 
 
 def faults(result):
-    checks = ("defaults", "buckets", "fp8", "fsdp")
+    checks = ("defaults", "buckets", "own_loss", "fp8", "fsdp")
     return {check: result[check]["fault"] for check in checks if result.get(check, {}).get("fault")}

@@ -16,6 +16,8 @@ _INTRODUCTION = f"""# Architectures
 - **Same as stock.** With default arguments, the loss is within 1e-5 of stock `Trainer`'s and each gradient within \
 1e-3, both relative. The batches are padded left and right, have unlabelled prompts, and are {_WIDTHS} wide; sliding \
 windows and the like are cut to {WINDOW}. A second run adds the automatic shape buckets that a Gaudi gets.
+- **A loss that reads the logits.** Both runs are repeated with a `Trainer` subclass whose `compute_loss` takes \
+cross-entropy and a z-loss from the logits, against the same subclass without the mixin.
 - **FP8.** Two steps with emulated `fp8=True` stay finite.
 - **FSDP.** Two ranks that load with `optimum_gaudi.from_pretrained` get stock's loss and gradient norm.
 
@@ -29,8 +31,8 @@ so a full-size model's differs; fused experts stay out of FP8, which makes it lo
 Numbers in brackets point to the [reasons](#reasons)."""
 
 
-def _verdict(result, shortcut):
-    verdicts = result[_SHORTCUTS[shortcut]].get("verdicts", {})
+def _verdict(result, shortcut, check=None):
+    verdicts = result[check or _SHORTCUTS[shortcut]].get("verdicts", {})
     verdict = verdicts.get(shortcut, "the trainer does not take it for a causal language model")
     return verdict.partition(" (the model raised")[0]
 
@@ -48,6 +50,11 @@ def _counts(total, trained):
         ("Built, and trained by stock `Trainer`", len(trained)),
         ("Same loss and gradients as stock", passing("defaults", "buckets")),
         *((f"Get `{name}`", sum(_verdict(result, name) == "on" for result in trained)) for name in _SHORTCUTS),
+        ("Same as stock with a loss that reads the logits", passing("own_loss")),
+        (
+            "Get `skip_padding` with that loss",
+            sum(_verdict(result, "skip_padding", "own_loss") == "on" for result in trained),
+        ),
         ("Train with FP8", passing("fp8")),
         ("Train with FSDP", passing("fsdp")),
     ]
@@ -67,7 +74,8 @@ def render(results):
             verdict = _verdict(result, shortcut)
             word = "rows only" if "longer rows change" in verdict else "no"
             cells.append(failed.get(check) or ("yes" if verdict == "on" else note(word, verdict)))
-        rows.append((name, *cells, failed.get("fp8") or f"{result['fp8']['share']:.0%}", failed.get("fsdp", "yes")))
+        fp8 = failed.get("fp8") or f"{result['fp8']['share']:.0%}"
+        rows.append((name, *cells, failed.get("own_loss", "yes"), fp8, failed.get("fsdp", "yes")))
     for name in sorted(results.keys() - trained.keys()):
         skipped.setdefault(results[name]["skipped"].replace("|", "/"), []).append(name)
     sections = (
@@ -75,7 +83,7 @@ def render(results):
         _counts(len(results), list(trained.values())),
         "## Each type",
         _LEGEND,
-        _table(("Type", *(f"`{name}`" for name in _SHORTCUTS), "FP8 share", "FSDP"), rows),
+        _table(("Type", *(f"`{name}`" for name in _SHORTCUTS), "Own loss", "FP8 share", "FSDP"), rows),
         "## Reasons",
         "\n".join(f"{number}. {text[0].upper()}{text[1:].rstrip('.')}." for text, number in reasons.items()),
         "## Not compared",

@@ -1,0 +1,36 @@
+"""Finds out whether a loss that we do not know reads the outputs of padded positions.
+
+If it does, a gradient arrives there. So the first padded batch is computed whole, as stock would, and later ones are
+watched in case the loss changes its ways.
+"""
+
+import torch
+
+
+class PaddingReads:
+    def __init__(self, cleared: bool) -> None:
+        self.cleared = cleared  # whether padding may be skipped
+        self.found = False
+        self._seen: torch.Tensor | None = None  # whether a gradient reached a skipped position, and a kept one
+
+    def watch(self, output: torch.Tensor, skipped: torch.Tensor) -> torch.Tensor:
+        if not torch.is_grad_enabled():
+            return output
+        if not output.requires_grad:  # a frozen decoder
+            output = output.detach().requires_grad_()
+        output = output.clone()  # a hook on a view is lost if the view is changed in place
+
+        def note(gradient: torch.Tensor) -> None:
+            reached = gradient.detach().flatten(2).abs().amax(2) > 0  # false for NaN, as after an overflow in fp16
+            seen = torch.stack([(reached & skipped).any(), (reached & ~skipped).any()])
+            self._seen = seen if self._seen is None else seen | self._seen
+
+        output.register_hook(note)
+        return output
+
+    def check(self, wait: bool) -> None:
+        """Without `wait`, the device is left alone."""
+        if self._seen is not None and (wait or self._seen.is_cpu):
+            (at_skipped, at_kept), self._seen = self._seen.tolist(), None
+            self.found |= at_skipped
+            self.cleared = not self.found and (self.cleared or at_kept)

@@ -1,0 +1,78 @@
+"""Takes over the calls of the model that one batch leads to, and packs or pads each of them."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, nullcontext
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+
+from ..forwards import Forward, temporary_forward
+from .buckets import Padding
+from .calls import HostCopies, UnsuitableError, by_keyword
+from .packed_call import Packer
+from .padded_call import Padder
+from .verdicts import Verdicts
+
+
+@dataclass
+class Route:
+    copies: HostCopies
+    verdicts: Verdicts
+    full_rows: int
+    packer: Packer | None = None
+    only_labels: bool = False  # whether the outputs serve nothing but stock's loss
+    shape: object = None  # what the blocks got last
+
+    @contextmanager
+    def taken(self, padder: Padder | None, padding: Padding | None) -> Iterator[None]:
+        self.shape = tuple(value.shape for value in self.copies.batch.values())
+        own = self.packer and self.packer.decoder.forward
+        with ExitStack() as stack:
+            if padder and padding:
+                padded = partial(self._padded, padder, padding, padding.site.forward)
+                stack.enter_context(temporary_forward(padding.site, padded))
+            if self.packer and own:
+                packed = partial(self._packed, self.packer, own, self.packer.decoder.forward)
+                stack.enter_context(temporary_forward(self.packer.decoder, packed))
+            yield
+
+    @torch.compiler.disable(recursive=False)
+    def _packed(
+        self, packer: Packer, own: Forward, unpacked: Forward, /, *positional: object, **keywords: object
+    ) -> object:
+        """`own` is the decoder's forward. `unpacked` is the same, or pads to a bucket first."""
+        call = by_keyword(packer.decoder, positional, keywords)
+        try:
+            plan = packer.prepare(call, self.copies, self.only_labels)
+        except UnsuitableError as reason:
+            self.verdicts.say(f"skip_padding leaves a batch as it is when {reason}.")
+            plan = None
+        if plan is None:
+            return unpacked(*positional, **keywords)
+        shape, has_padding = (len(plan.arrangement.rows), plan.arrangement.width), not plan.real.all()
+        if has_padding and packer.reads and not packer.reads.cleared:
+            return packer.watch(unpacked(*positional, **keywords), plan)
+        self.shape = shape
+        if has_padding or shape != plan.real.shape:
+            return packer.run(own, call, plan)
+        with packer.layout.device.without_padding():
+            return own(*positional, **keywords)
+
+    @torch.compiler.disable(recursive=False)
+    def _padded(
+        self, padder: Padder, padding: Padding, own: Forward, /, *positional: object, **keywords: object
+    ) -> object:
+        try:
+            padded = padder.prepare(
+                by_keyword(padding.site, positional, keywords), padding, self.copies, self.full_rows
+            )
+        except UnsuitableError as reason:
+            self.verdicts.say(f"shape_buckets leaves a batch as it is when {reason}.")
+            padded = None
+        if padded is None:
+            return own(*positional, **keywords)
+        self.shape = padded.new
+        with padder.layout.device.without_padding() if padded.was_full else nullcontext():
+            outputs = own(**padded.call)
+        return padder.trim(outputs, padding, padded)
