@@ -13,7 +13,8 @@ from transformers import AttentionInterface, PreTrainedModel
 
 from ..internals import assigned_loss_function, attention_name, hook_tables
 
-_LIBRARIES = "builtins abc typing torch torch_xla transformers accelerate deepspeed habana_frameworks optimum_gaudi"
+_LIBRARIES = """builtins abc typing torch torch_xla transformers kernels accelerate deepspeed habana_frameworks
+    optimum_gaudi"""
 _PEFT = "peft_model mixed_model utils tuners.tuners_utils tuners.lycoris_utils tuners._buffer_dict tuners.mixed"
 # The adapter types whose layers were read, and treat each token alone.
 _PER_TOKEN_TUNERS = """adalora adamss beft boft c3a deft delora fourierft frod glora gralora hira hra ia3 ln_tuning loha

@@ -74,13 +74,21 @@ class Planner:
         return [option for option in options if option.width <= self.window]
 
     def _bucketed(self, examples: list[Example], buckets: Buckets) -> list[Arrangement]:
-        total = sum(example.length for example in examples)
+        total, longest = sum(example.length for example in examples), examples[0].length
         preferred = min(total // self.row_multiple, _PREFERRED_WIDTH, max(buckets.lengths, default=self.window))
-        width = min(buckets.length(max(examples[0].length, preferred)), self.window)
-        number = self._rows(-(-total // width))
+        wide = self._fitted(examples, buckets.length(max(longest, preferred)))
+        # With so few rows, one that is half empty is a large share. Half as wide is worth a shape of its own then.
+        if len(wide.rows) < 4 and longest <= _PREFERRED_WIDTH // 2 < wide.width:
+            narrow = self._fitted(examples, buckets.length(_PREFERRED_WIDTH // 2))
+            return [narrow if narrow.positions <= 0.85 * wide.positions else wide]
+        return [wide]
+
+    def _fitted(self, examples: list[Example], width: int) -> Arrangement:
+        width = min(width, self.window)
+        number = self._rows(-(-sum(example.length for example in examples) // width))
         while (option := _spread(examples, number)).width > width:  # ends by twice the first number
             number = self._rows(number + 1)
-        return [Arrangement(option.rows, width, masked=True)]
+        return Arrangement(option.rows, width, masked=True)
 
 
 def _spread(longest_first: list[Example], number: int) -> Arrangement:

@@ -10,7 +10,7 @@ from transformers import PreTrainedModel
 from .. import ranks
 from ..internals import BatchNorm
 from ..layouts.base import Layout
-from ..structure import pretrained_model
+from ..structure import find_decoder, pretrained_model
 from ..tensors import round_up
 from .buckets import Batch, Buckets, Extent, Padding, extent_of, map_outputs, pad
 from .calls import Call, HostCopies, UnsuitableError, parameter_names, setting, tensors_of
@@ -44,7 +44,8 @@ class Padder:
     def _site(self, foreign: list[Foreign]) -> nn.Module | None:
         """The outermost model in whose `forward` no foreign code runs."""
         foreign = [code for code in foreign if not code.is_neftune]  # `prepare` sees to that
-        models = [self.model, *(module for module in self.model.modules() if isinstance(module, PreTrainedModel))]
+        inner = pretrained_model(self.model)
+        models = [self.model] if inner is None else [self.model, inner, find_decoder(inner) or inner.base_model]
         if known := [site for site in models if not within(foreign, site)]:
             return known[0]
         own = {code.module for code in foreign if not code.is_hook}
@@ -60,9 +61,9 @@ class Padder:
         batch = {key: value for key, value in batch.items() if isinstance(value, torch.Tensor | list | tuple | dict)}
         if inner is not None and inner.main_input_name == "input_ids" and "input_ids" not in batch:
             batch = sample(inner)
-        elif site is not None and type(site).__module__.startswith(("transformers.", "peft.")) and inner is not None:
-            # The code around it may take the rest for itself.
-            batch = {key: value for key, value in batch.items() if key in parameter_names(type(inner).forward)}
+        elif inner is not None and set(foreign) - set(within(foreign, site or inner)):
+            taken = {"attention_mask", *parameter_names(type(inner).forward)}  # the code around it may keep the rest
+            batch = {key: value for key, value in batch.items() if key in taken}
         extent = self._extent(batch)
         flags = [flag for flag in _OUTPUT_FLAGS if inner is not None and setting(inner, {}, flag)]
         kind = ",".join([type(site).__name__, *sorted(batch), *flags])

@@ -162,7 +162,7 @@ class BatchPipeline:
             if unseen and self.device.may_ignore_padding(batch):
                 stack.enter_context(self.device.without_padding())
             # Where nobody sees the batch, it is padded itself. Then the head and the loss have few shapes too.
-            if unseen and self.padder and padding and padding.site is self.model and padding.inputs >= batch.keys():
+            if unseen and self.padder and padding and padding.site is self.model:
                 given = batch = self.padder.pad(batch, padding, batch.get("attention_mask"), full_rows, width)[0]
                 padding = None
             if chunks and self.head:

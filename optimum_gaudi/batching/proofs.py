@@ -156,7 +156,7 @@ def prove_padding(probe: Probe, site: nn.Module, batch: Batch, whole: Extent, li
     if extent.source > 1 and "attention_mask" in batch:
         variants = {True: batch | {"attention_mask": batch["attention_mask"].clone()}} | variants
         variants[True]["attention_mask"][0, 0] = 0
-    plain = {}
+    plain, training = {}, site.training
     reason = UnprovenError("the batch has nothing to pad")
     for rows, lengths in ((True, True), (False, True), (True, False)):
         growth = Extent(int(rows), more * lengths * bool(extent.source), 5 * lengths * bool(extent.target))
@@ -166,7 +166,7 @@ def prove_padding(probe: Probe, site: nn.Module, batch: Batch, whole: Extent, li
             if left not in plain:
                 plain[left] = _run_without_dropout(probe, site, variant)
             try:
-                outputs = _try_padding(probe, site, variant, plain[left], extent, growth)
+                outputs = _try_padding(probe, site, variant, plain[left], extent, growth, training)
                 return Padding(site, frozenset(batch), rows, lengths, left or not lengths, outputs)
             except UnprovenError as error:
                 reason = error
@@ -182,7 +182,7 @@ def _run_without_dropout(probe: Probe, site: nn.Module, batch: Batch) -> Outputs
 
 
 def _try_padding(
-    probe: Probe, site: nn.Module, batch: Batch, plain: Outputs, extent: Extent, growth: Extent
+    probe: Probe, site: nn.Module, batch: Batch, plain: Outputs, extent: Extent, growth: Extent, training: bool
 ) -> dict[str, list[int | None]]:
     larger, inner = Extent(*(size + more for size, more in zip(extent, growth, strict=True))), pretrained_model(site)
     with ExitStack() as stack:  # large values in the padding, to which no result may respond
@@ -195,7 +195,13 @@ def _try_padding(
         if growth.source:
             require(inner is not None, "longer rows cannot be checked on a model that is not from transformers")
             stack.enter_context(cast(PreTrainedModel, inner).get_input_embeddings().register_forward_hook(disturb))
-        padded = probe.run(site, pad(batch, extent, larger, pad_token(inner)))
+        padded = probe.run(site, batch := pad(batch, extent, larger, pad_token(inner)))
+    if training and not site.training:  # dropout hides the numbers, but training may still refuse the shape
+        try:
+            probe.train(True)
+            probe.run(site, batch)
+        finally:
+            probe.train(False)
 
     outputs, holds = {}, plain.keys() == padded.keys()
     for key in plain if holds else ():
