@@ -19,7 +19,7 @@ _BLOCKS = ("block_size", "global_block_size", "local_attn_chunk_length", "lsh_at
 class Limits:
     longest: int  # a wider batch stays as it is, and no batch is made wider
     window: int  # up to this width, a token can move within its row
-    block: int  # the size of the blocks in which the model works, or 0
+    block: int  # the size of the blocks in which the model works, if it has room for several, or 0
 
     @classmethod
     def of(cls, model: nn.Module) -> "Limits":
@@ -32,7 +32,8 @@ class Limits:
             return [value for value in values if type(value) is int and value > 0]
 
         longest = min([UNLIMITED, *settings(_POSITIONS + _TOP_KEYS), *_rope_limits(model)])
-        return cls(longest, min([longest, *settings(_WINDOWS)]), max(settings(_BLOCKS), default=0))
+        block = max((size for size in settings(_BLOCKS) if 4 * size <= longest), default=0)
+        return cls(longest, min([longest, *settings(_WINDOWS)]), block)
 
 
 def _rope_limits(model: nn.Module) -> Iterator[int]:

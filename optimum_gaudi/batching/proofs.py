@@ -28,8 +28,8 @@ _SHORT = 8  # the width to which a real batch is cut
 def sample(model: PreTrainedModel) -> Batch:
     """A full row, one that is padded on the right, and one that is padded on the left."""
     vocabulary = getattr(model.get_input_embeddings(), "num_embeddings", model.config.get_text_config().vocab_size)
-    tokens = torch.randint(vocabulary // 8, vocabulary // 2 + 1, (3, 7), generator=torch.Generator().manual_seed(0))
-    mask = torch.tensor([[1, 1, 1, 1, 1, 1, 1], [1, 1, 1, 0, 0, 0, 0], [0, 0, 0, 0, 1, 1, 1]])
+    tokens = torch.randint(vocabulary // 8, vocabulary // 2 + 1, (3, 5), generator=torch.Generator().manual_seed(0))
+    mask = torch.tensor([[1, 1, 1, 1, 1], [1, 1, 0, 0, 0], [0, 0, 0, 1, 1]])
     return {"input_ids": tokens.masked_fill(mask == 0, min(pad_token(model), vocabulary - 1)), "attention_mask": mask}
 
 
@@ -58,7 +58,7 @@ def prove_packing(probe: Probe, decoder: PreTrainedModel, other_dropout_is_fine:
     batch = sample(decoder)
     real = batch["attention_mask"].bool()
     # Each example but the first keeps one padded position.
-    arrangement = Arrangement([[Example(0, 0, 7), Example(2, 3, 4), Example(1, 0, 4)]], 15, masked=True)
+    arrangement = Arrangement([[Example(0, 0, 5), Example(2, 2, 3), Example(1, 0, 3)]], 11, masked=True)
 
     def plain() -> torch.Tensor:
         outputs = probe.run(decoder, batch | {"use_cache": False})
@@ -94,7 +94,7 @@ def prove_packing(probe: Probe, decoder: PreTrainedModel, other_dropout_is_fine:
     if counts := not on_all_ranks(same(expected[left], found[left])):
         found = packed(counts_real_tokens=True)[0]
     after_left = on_all_ranks(same(expected[left], found[left]))
-    return PackingRules(counts, after_left, on_all_ranks(after_left and same(expected[1:, 3], found[1:, 3])))
+    return PackingRules(counts, after_left, on_all_ranks(after_left and same(expected[1:, 2], found[1:, 2])))
 
 
 def prove_head(probe: Probe, model: PreTrainedModel) -> tuple[nn.Linear, LogitRule]:
@@ -105,7 +105,7 @@ def prove_head(probe: Probe, model: PreTrainedModel) -> tuple[nn.Linear, LogitRu
         head = head.modules_to_save[head.active_adapters[0]]
     plain_head = type(head) is nn.Linear and "forward" not in vars(head) and head.out_features > 3
     require(plain_head, "its head is not a plain linear layer")
-    batch = {key: value[1:2, 1:4] for key, value in sample(model).items()}
+    batch = {key: value[1:2, :3] for key, value in sample(model).items()}
     batch["labels"] = batch["input_ids"].masked_fill(batch["attention_mask"] == 0, IGNORED)
 
     # Known logits in, and what reaches the loss out. The NaN shows any other use of them.
@@ -146,7 +146,7 @@ def _cut(batch: Batch, whole: Extent, width: int) -> tuple[Batch, Extent]:
 def prove_padding(probe: Probe, site: nn.Module, batch: Batch, whole: Extent, limits: Limits) -> Padding:
     """Tried on the start of a real batch, since only that tells what the inputs are."""
     # A model that works in blocks fills up its last one itself, so only further blocks show what padding does.
-    more = 3 * (1 + (limits.block if 4 * limits.block <= limits.longest else 0))
+    more = 3 * (1 + limits.block)
     tokens_only = all(value.ndim < 3 for value in batch.values())  # an image needs all of its tokens
     batch, extent = _cut(batch, whole, _SHORT if tokens_only and more == 3 else limits.longest - max(more, 5))
     labels = batch.get("labels")
