@@ -84,7 +84,8 @@ class BatchPipeline:
                 if self._wants_chunks:
                     self._wants_chunks = False
                     self.verdicts.refuse("chunked_loss", str(reason))
-        used = {"shape_buckets": self.padder, "skip_padding": self.packer, "chunked_loss": self._may_chunk(code)}
+        padded = self.padder and (not code.in_blocks or self.verdicts.insists("shape_buckets"))
+        used = {"shape_buckets": padded, "skip_padding": self.packer, "chunked_loss": self._may_chunk(code)}
         if any(used.values()):
             self.verdicts.say(f"Less work for the same loss: {', '.join(filter(used.get, used))}.")
 

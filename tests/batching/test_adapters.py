@@ -10,6 +10,7 @@ from peft.tuners.lora import config as lora
 from ..support.internals import pretend_to_compile_per_shape
 from ..support.models import DECODER, collate, examples
 from ..support.runs import forget_earlier_runs
+from .updates import distance, trainable
 
 pytestmark = [pytest.mark.slow, pytest.mark.host]
 
@@ -103,10 +104,6 @@ def with_invocation(row):
     return row | {"input_ids": ids[:start] + INVOCATION + ids[start + len(INVOCATION) :]}
 
 
-def trainable(model):
-    return torch.cat([weight.detach().flatten() for weight in model.parameters() if weight.requires_grad])
-
-
 def learned(run, config, stock=False, like_gaudi=False):
     """The update to the trained weights, and how far it moved the logits."""
     data = [with_invocation(row) for row in examples("causal")]
@@ -128,10 +125,6 @@ def learned(run, config, stock=False, like_gaudi=False):
     start, before = trainable(model), logits()
     trainer.train()
     return trainable(model) - start, distance(logits(), before)
-
-
-def distance(ours, theirs):
-    return float((ours - theirs).norm() / theirs.norm())
 
 
 def assert_same_update(job, rate, make_config):

@@ -1,5 +1,6 @@
 """Seeded properties of the parts, on random batches with empty labels and one-token rows."""
 
+import heapq
 import random
 
 import pytest
@@ -9,7 +10,7 @@ from torch import nn
 
 from optimum_gaudi.batching import chunked_loss as chunking
 from optimum_gaudi.batching.buckets import Buckets
-from optimum_gaudi.batching.packing import UnpackableError, bucketed, find_examples, pack, tightest, with_mask
+from optimum_gaudi.batching.packing import Example, Packing, Planner, find_examples
 
 from ..support.models import collate
 
@@ -33,18 +34,43 @@ def loss_and_gradients(model, batch):
 
 
 @pytest.mark.parametrize("seed", range(24))
-def test_packing_keeps_loss_and_gradients(job, seed):
-    model, batch = hf.AutoModelForCausalLM.from_pretrained(job().folder), random_batch(seed)
-    examples = find_examples(batch)
-    arrangement = (
-        tightest(examples, 48, 128) if seed % 2 else bucketed(examples, 48, Buckets([8, 24], 48), 1 + seed % 3)
-    )
+def test_packing_keeps_the_output_of_every_position_that_it_keeps(job, seed):
+    decoder, batch = hf.AutoModel.from_pretrained(job().folder), random_batch(seed)
+    torch.manual_seed(seed)
+    real = batch["attention_mask"].bool() & (torch.rand(batch["labels"].shape) > 0.1 * (seed % 3 == 0))  # holes
+    needed = real | (torch.rand(real.shape) < 0.03 * (seed % 4 == 0))  # padding that is read
+    examples = find_examples(needed)
+    planner = Planner(48, 128, None if seed % 2 else Buckets([8, 24], 48), 1 + seed % 3)
+    arrangement = planner.arrange(examples, len(real), masked=True)
     assert sorted(example for row in arrangement.rows for example in row) == sorted(examples)
     assert max(sum(example.length for example in row) for row in arrangement.rows) <= arrangement.width <= 48
-    packed = with_mask(pack(batch, arrangement), None)
-    torch.testing.assert_close(
-        loss_and_gradients(model, packed), loss_and_gradients(model, batch), atol=1e-5, rtol=1e-4
-    )
+    assert len(arrangement.rows) % planner.row_multiple == 0
+    packing = Packing.of(arrangement, real, torch.arange(real.shape[1]).expand_as(real))
+    assert not (packing.skipped & needed).any()
+    packed = decoder(packing.pack(batch["input_ids"]), packing.allowed(), packing.position_ids)[0]
+    expected = decoder(batch["input_ids"], real)[0]
+    torch.testing.assert_close(packing.unpack(packed)[needed], expected[needed], atol=1e-5, rtol=1e-4)
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_no_arrangement_costs_more_than_the_padded_batch(seed):
+    rng = random.Random(seed)
+    lengths = [int(rng.lognormvariate(rng.choice([3, 7]), 0.7)) + 1 for _ in range(rng.choice([2, 8, 64]))]
+    examples = [Example(row, 0, length) for row, length in enumerate(lengths)]
+    found = Planner(10**6, 512, None).arrange(examples, len(lengths), masked=False)
+    square = found.width * (1 if found.masked else 0.5)
+    assert found.positions * (512 + square) <= len(lengths) * max(lengths) * (512 + max(lengths) / 2)
+    assert found.masked == any(len(row) > 1 for row in found.rows)
+
+
+@pytest.mark.parametrize("buckets", [None, Buckets((), 10**6)])
+def test_the_planner_places_each_example_only_a_few_times(monkeypatch, buckets):
+    rng, placed = random.Random(0), []
+    examples = [Example(row, 0, rng.randint(20, 32)) for row in range(4096)]
+    monkeypatch.setattr(heapq, "heapreplace", lambda *call, real=heapq.heapreplace: placed.append(real(*call)))
+    found = Planner(10**6, 4096, buckets).arrange(examples, len(examples), masked=False)
+    assert len(examples) <= len(placed) <= 6 * len(examples)
+    assert found.positions < (1.25 if buckets else 1.1) * sum(example.length for example in examples)
 
 
 @pytest.mark.parametrize("seed", range(24))
@@ -56,33 +82,13 @@ def test_the_chunked_loss_keeps_loss_and_gradients(job, monkeypatch, seed):
     rule = [chunking.LogitRule(), chunking.LogitRule(0.25), chunking.LogitRule(2.0, 1.5)][seed // 8]
     with model.lm_head.register_forward_hook(lambda module, inputs, logits: rule(logits)):
         expected = loss_and_gradients(model, batch)
-    positions = chunking.labelled_positions(batch["labels"], bucketed=seed % 4 == 1)
+    positions = chunking.labelled_positions(batch["labels"], batch["labels"].numel() * (seed % 4 == 1))
     with chunking.chunked_loss(model, model.lm_head, rule, *positions):
         torch.testing.assert_close(loss_and_gradients(model, batch), expected, atol=1e-5, rtol=1e-4)
 
 
-@pytest.mark.parametrize(
-    ("mask", "labels", "reason"),
-    [
-        ([1, 0, 1], [-100, -100, -100], "holes"),
-        ([1, 1, 0], [5, 5, 5], "padding has"),
-        ([0, 1, 1], [-100, 5, 5], "predicts"),
-    ],
-)
-def test_batches_in_which_padding_matters_are_not_packed(mask, labels, reason):
-    with pytest.raises(UnpackableError, match=reason):
-        find_examples({"attention_mask": torch.tensor([mask]), "labels": torch.tensor([labels])})
-
-
 def test_bucket_lengths():
-    assert [Buckets((), 1000).length(n) for n in (1, 33, 200, 384, 385, 600, 900, 1100)] == [
-        32,
-        64,
-        256,
-        384,
-        512,
-        768,
-        1000,
-        1100,
-    ]
+    automatic = {1: 32, 33: 64, 200: 256, 384: 384, 385: 512, 600: 640, 1025: 1280, 4200: 5120, 5200: 6000, 7000: 7000}
+    assert {needed: Buckets((), 6000).length(needed) for needed in automatic} == automatic
+    assert all(Buckets((), 10**6).length(needed) < 1.25 * needed for needed in range(512, 70000, 7))
     assert [Buckets([10, 100], 1000).length(n) for n in (10, 11, 101)] == [10, 100, 128]

@@ -6,26 +6,18 @@ from optimum_gaudi import GaudiTrainer
 
 from ..support.marks import sim, slow
 from ..support.models import collate, examples
-from ..support.observe import messages
+from ..support.observe import FirstArguments, messages, token_shapes
 from ..support.runs import assert_same_run, forget_earlier_runs, oracle, result_of, train
 
 BOTH = {"skip_padding": True, "chunked_loss": True}
 
 
 def watched(job, **keywords):
-    """The run, the shapes of the token batches that reached the model, and the largest logits that it made."""
-    trainer, shapes, logits = job.trainer(**keywords), [], [0]
-
-    class Watch(hf.TrainerCallback):
-        def on_step_end(self, args, state, control, model, **_):
-            if state.global_step == 1:  # the probes are over
-                embedding = model.get_input_embeddings()
-                embedding.register_forward_pre_hook(lambda _, inputs: shapes.append(tuple(inputs[0].shape)))
-                model.register_forward_hook(lambda *call: logits.append(call[2]["logits"].numel()))
-
-    trainer.add_callback(Watch)
-    trainer.train()
-    return result_of(trainer, 1), shapes, max(logits)
+    """The run, the shapes of the tokens that the decoder got, and the most rows of logits in one loss."""
+    trainer = job.trainer(**keywords)
+    with token_shapes(trainer.model) as shapes, FirstArguments(torch.nn.functional.cross_entropy) as logits:
+        trainer.train()
+    return result_of(trainer, 1), shapes, max((shape[0] for shape in logits), default=0)
 
 
 @pytest.mark.parametrize("side", ["left", "right"])
@@ -36,7 +28,7 @@ def test_the_defaults_do_less_work_for_the_same_run(job, kind, side):
     assert_same_run(run, oracle(job(kind, gradient_accumulation_steps=2), **padded))
     real = sum(len(row["input_ids"]) for row in examples("causal")) / 8
     assert sum(rows * width for rows, width in shapes) / len(shapes) < 1.2 * real
-    assert logits == 101
+    assert 0 < logits < real
 
 
 @pytest.mark.parametrize("name", [slow("ddp"), "fsdp1", "fsdp2", slow("zero2"), "zero3", "tp"])
@@ -45,13 +37,14 @@ def test_all_of_it_on_every_layout(job, on_layout, name):
     run = job("untied", trained_head, gradient_accumulation_steps=2)
     result, shapes, logits = on_layout(name, watched, run.but(**BOTH, shape_buckets=[32]))[0]
     assert_same_run(result, oracle(run))
-    assert ({width for _, width in shapes}, logits) == ({32}, 101)
+    assert {width for _, width in shapes} == {32}
+    assert 0 < logits <= max(rows for rows, _ in shapes) * 32
 
 
 def test_an_auxiliary_loss_is_kept(job, caplog):
     run = job("mixtral", config={"output_router_logits": True, "router_aux_loss_coef": 0.5})
     assert_same_run(train(run.but(chunked_loss=True)), oracle(run))
-    assert "skip_padding is off: its auxiliary loss" in caplog.text
+    assert "skip_padding is off: its decoder returns more" in caplog.text
 
 
 def test_token_counts_are_those_of_the_users_batches(job):
@@ -86,9 +79,10 @@ def with_positions(rows):
 def test_falling_back_gives_one_line_and_insisting_an_error(job, caplog, args, keywords, reason):
     expected = oracle(job(**args), **{key: value for key, value in keywords.items() if key != "trainer_class"})
     assert_same_run(train(job(**args), **keywords), expected)
-    assert caplog.text.count("skip_padding is off") == caplog.text.count("chunked_loss is off") == 1
-    with pytest.raises(ValueError, match=f"skip_padding=True cannot be used: .*{reason}"):
-        train(job(skip_padding=True, **args), **keywords)
+    assert caplog.text.count("chunked_loss is off") == 1
+    assert caplog.text.count("skip_padding leaves a batch as it is") == ("data_collator" in keywords)
+    with pytest.raises(ValueError, match=f"chunked_loss=True cannot be used: .*{reason}"):
+        train(job(chunked_loss=True, **args), **keywords)
 
 
 @pytest.mark.host
@@ -107,38 +101,46 @@ def test_a_classifier_cannot_insist(job):
 def _ignoring_positions(job):
     model = job.model()
 
-    def drop(module, args, kwargs):
-        if kwargs.get("attention_mask").ndim == 4 and job.args.get("fsdp"):
-            raise TypeError("no such masks here")
-        return args, kwargs | {"position_ids": None}
+    def first_positions(module, args, output):
+        if args[0].shape[0] == 2 and job.args.get("fsdp"):
+            raise TypeError("no such positions here")
+        return module.weight[: output.shape[1]].expand_as(output)
 
-    model.transformer.register_forward_pre_hook(drop, with_kwargs=True)
+    model.transformer.wpe.register_forward_hook(first_positions)
+    with pytest.raises(ValueError) as refusal:
+        train(job.but(skip_padding=True), model=model)
+    return str(refusal.value)
+
+
+@pytest.mark.parametrize(("name", "reason"), [slow("ddp", "does not give"), ("fsdp2", "no such positions")])
+def test_a_failed_probe_stops_all_ranks_that_insist(job, on_layout, name, reason):
+    first, second = on_layout(name, _ignoring_positions, job("gpt2"))
+    assert first == second and reason in first
+
+
+def _with_alibi(job):
     with messages() as said:
-        return train(job, model=model), said
+        return train(job), said
 
 
-@pytest.mark.parametrize(
-    ("name", "reason"), [("ddp", "does not give"), ("fsdp2", "no such masks"), ("fsdp1", "no such masks")]
-)
-def test_a_model_that_fails_the_probe_still_trains_on_all_ranks(job, on_layout, name, reason):
-    (first, said), (second, _) = on_layout(name, _ignoring_positions, job("gpt2"))
-    assert_same_run(first, oracle(job("gpt2")))
-    assert_same_run(second, oracle(job("gpt2")))
+@pytest.mark.parametrize("name", [slow("ddp"), "fsdp2", "fsdp1"])
+def test_a_model_that_fails_the_probe_still_trains_on_all_ranks(job, on_layout, name):
+    (first, said), (second, _) = on_layout(name, _with_alibi, job("bloom"))
+    assert_same_run(first, oracle(job("bloom")))
+    assert_same_run(second, oracle(job("bloom")))
     (verdict,) = [message for message in said if "skip_padding" in message]
-    assert "skip_padding is off" in verdict
-    assert reason in verdict
+    assert "skip_padding is off: it does not take a packed row's mask and positions (the model raised" in verdict
 
 
 def _train_and_predict(job, stock=False):
-    trainer, shapes = job.trainer(stock), set()
+    trainer = job.trainer(stock)
     trainer.train_dataset = trainer.train_dataset[:20]  # the last batch is short
     trainer.train()
     trainer.evaluate()
-    trainer.model.register_forward_pre_hook(
-        lambda _, __, inputs: shapes.add(tuple(tuple(v.shape) for v in inputs.values() if getattr(v, "ndim", 0))),
-        with_kwargs=True,
-    )
-    output = trainer.predict(trainer.train_dataset)
+    with FirstArguments(torch.nn.functional.linear, training=False) as shapes:
+        output = trainer.predict(trainer.train_dataset)
+    passes = len(shapes) // 4
+    shapes = {tuple(shapes[start : start + passes]) for start in range(0, len(shapes), passes)}
     forget_earlier_runs()
     return result_of(trainer, 1), output, shapes
 
@@ -195,10 +197,10 @@ def test_a_models_own_loss_function_is_kept(job, caplog):
         runs.append(train(job(), stock, model=model))
         forget_earlier_runs()
     assert_same_run(*runs)
-    assert caplog.text.count("it has its own loss_function") == 2
+    assert caplog.text.count("chunked_loss is off: the model runs tests.") == 1
 
 
-def test_pooling_over_padding_is_noticed_in_bf16_too(job):
+def test_pooling_over_padding_sees_only_the_users_own(job):
     class MeanPooled(torch.nn.Module):
         def __init__(self):
             super().__init__()
@@ -209,17 +211,20 @@ def test_pooling_over_padding_is_noticed_in_bf16_too(job):
             return {"loss": torch.nn.functional.cross_entropy(logits, labels), "logits": logits}
 
     rows = [{"input_ids": [5 + n] * (140 - n), "labels": n % 2} for n in range(6)]
-    with pytest.raises(ValueError, match="longer rows change"):
-        job("bert", bf16=True, shape_buckets=True).trainer(model=MeanPooled(), eval_dataset=rows).evaluate()
+    expected = job("bert").trainer(stock=True, model=MeanPooled()).predict(rows).predictions
+    forget_earlier_runs()
+    with FirstArguments(torch.nn.functional.gelu, training=False) as shapes:
+        ours = job("bert", shape_buckets=True).trainer(model=MeanPooled()).predict(rows).predictions
+    torch.testing.assert_close(ours, expected)
+    assert shapes[-1][:2] == (6, 256)
 
 
 def test_nested_outputs_keep_their_shapes_and_one_row_proves_nothing_of_rows(job):
     run = job("bert", config={"output_hidden_states": True})
     trainer = run.but(shape_buckets=[24]).trainer()
-    shapes = []
-    trainer.model.get_input_embeddings().register_forward_pre_hook(lambda _, inputs: shapes.append(inputs[0].shape))
-    trainer.predict(trainer.eval_dataset[:1])
-    assert shapes[-1] == (1, 24)  # widened, but given no filler rows
+    with FirstArguments(torch.nn.functional.gelu, training=False) as shapes:
+        trainer.predict(trainer.eval_dataset[:1])
+    assert shapes[-1][:2] == (1, 24)  # widened, but given no filler rows
     ours = trainer.predict(trainer.eval_dataset[:7]).predictions
     forget_earlier_runs()
     torch.testing.assert_close(ours, run.trainer(stock=True).predict(trainer.eval_dataset[:7]).predictions)

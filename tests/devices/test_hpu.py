@@ -6,6 +6,7 @@ import pytest
 import torch
 import transformers as hf
 
+from ..batching.updates import assert_same_update, left_padded
 from ..support.marks import slow
 from ..support.models import collate
 from ..support.ranks import on_ranks
@@ -49,6 +50,12 @@ def test_flash_attention_options_keep_the_loss(job, side):
     options = {"flash_attention_causal_mask": True, "flash_attention_recompute": False}
     padded = {"data_collator": lambda rows: collate(rows, side)}
     assert_same_run(train(job(attn_implementation="gaudi_fused_sdpa", **options), **padded), oracle(job(), **padded))
+
+
+@pytest.mark.parametrize("skip_padding", [None, False])
+def test_left_padding_that_predicts_a_token_gets_stocks_update(job, skip_padding):
+    run = job(config={"pad_token_id": None})
+    assert_same_update(run, data_collator=left_padded, ours={"skip_padding": skip_padding})
 
 
 def test_default_dtype_and_autocast_are_bf16(job):

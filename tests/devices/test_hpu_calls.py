@@ -1,5 +1,6 @@
 """What reaches the vendor's software, seen from inside the simulated HPU."""
 
+import gc
 import io
 import sys
 from contextlib import ExitStack
@@ -9,12 +10,13 @@ import torch
 import transformers as hf
 from torch import nn
 
+from optimum_gaudi import GaudiTrainer
 from optimum_gaudi.devices.hpu_kernels import fuse_rms_norms
 from optimum_gaudi.fp8 import transformer_engine
 
 from ..support.marks import slow
 from ..support.models import collate
-from ..support.observe import training_shapes
+from ..support.observe import FirstArguments, token_shapes
 from ..support.runs import assert_same_run, oracle, result_of, train
 
 pytestmark = pytest.mark.simulator
@@ -126,8 +128,9 @@ def test_one_compilation_per_block_type_and_shape(job, kind, lora):
     hpusim.compilations.clear()
     run = job(kind, lora, config={"num_hidden_layers": 3})
     trainer = run.but(torch_compile=True).trainer()
-    seen = training_shapes(trainer.model)
     trainer.train()
+    with token_shapes((uncompiled := run.trainer()).model) as seen:
+        uncompiled.train()
     # Under adapters the first block's input needs no gradient, which makes it a type of its own.
     shapes = len(set(seen))
     assert shapes == 2
@@ -191,7 +194,7 @@ NO_RECOMPUTE = {"flash_attention_recompute": False}
         ("right", AS_GIVEN | NO_RECOMPUTE, (False, True, "None", False)),
         ("right", AS_GIVEN | CAUSAL_AND_FAST, (True, False, "fast", True)),
         ("left", AS_GIVEN | CAUSAL_AND_FAST, (False, True, "None", True)),
-        # By default examples share rows, and only a mask keeps them apart: the kernel's causal mode is never used.
+        # Short examples share rows, and only a mask keeps them apart.
         ("right", CAUSAL_AND_FAST, (False, True, "None", True)),
         ("right", CAUSAL_AND_FAST | NO_RECOMPUTE, (False, True, "fast", False)),
     ],
@@ -200,6 +203,59 @@ def test_attention_options_reach_the_kernel(job, side, args, expected):
     events = recorded(job(max_steps=1, **args), data_collator=lambda rows: collate(rows, side))
     options = ("is_causal", "has_mask", "softmax_mode", "recompute_mode")
     assert {tuple(call[option] for option in options) for call in calls(events, "FusedSDPA")} == {expected}
+
+
+def long_rows(*lengths):
+    return [{"input_ids": [5 + length % 90] * length, "labels": [5] * length} for length in lengths]
+
+
+@pytest.mark.parametrize("side", ["left", "right"])
+@pytest.mark.parametrize("lengths", [(300,), (256, 256), (300, 280, 290)])
+def test_a_row_with_one_example_reaches_the_kernel_in_causal_mode(job, lengths, side):
+    def padded(rows):
+        batch = collate(rows, side)
+        return batch | {"labels": batch["labels"].masked_fill(batch["attention_mask"].cumsum(1) < 2, -100)}
+
+    events = recorded(job(max_steps=1), train_dataset=long_rows(*lengths), data_collator=padded)
+    assert {(call["is_causal"], call["has_mask"]) for call in calls(events, "FusedSDPA")} == {(True, False)}
+
+
+@pytest.mark.parametrize("args", [{}, AS_GIVEN])
+def test_a_mask_is_converted_once_for_all_layers(job, args):
+    masks = []
+
+    def note(query, key, value, mask, *_):
+        masks.append(mask)
+
+    with FirstArguments(nn.functional.scaled_dot_product_attention, note):
+        train(job(max_steps=1, bf16=True, **args))
+    assert len(masks) == 2 and masks[0] is masks[1] and masks[0].dtype == torch.bfloat16
+
+
+def test_long_rows_need_little_more_memory_than_without_shortcuts(job):
+    def peak(data, **args):
+        trainer = job(max_steps=1, per_device_train_batch_size=3, **args).trainer(train_dataset=data)
+        gc.collect()
+        before = torch.hpu.memory_allocated()
+        torch.hpu.reset_peak_memory_stats()
+        trainer.train()
+        return torch.hpu.max_memory_allocated() - before
+
+    for data in (long_rows(1050), long_rows(1030, 1060, 1040)):
+        assert peak(data) < 1.3 * peak(data, **AS_GIVEN)
+
+
+def test_an_own_loss_adds_no_sync_after_its_first_batch(job):
+    class OwnLoss(GaudiTrainer):
+        def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
+            return super().compute_loss(model, inputs, return_outputs, num_items_in_batch)
+
+    run, steps = job(logging_strategy="no", max_steps=5), Steps(2)
+    trainer = run.trainer(trainer_class=OwnLoss, callbacks=[steps])
+    with steps.stack, token_shapes(trainer.model) as shapes:
+        trainer.train()
+    assert len([event for event in steps.events if event.kind == "sync"]) == 1  # the watch is read at the end
+    assert all(rows < 6 for rows, _ in shapes[1:])
 
 
 def test_only_true_rms_norms_are_fused():
@@ -232,8 +288,7 @@ def test_hpu_graphs(job, lazy):
     assert (len(calls(events, "hpu_graph.capture")), len(calls(events, "hpu_graph.replay"))) == (1, 3)
     assert_same_run(result_of(trainer, 1), oracle(run))
     trainer = job(use_hpu_graphs_for_training=True, shape_buckets=[32]).trainer()
-    shapes = training_shapes(trainer.model)
-    with hpusim.record() as events:
+    with hpusim.record() as events, token_shapes(trainer.model) as shapes:
         trainer.train()
     captured = len(calls(events, "hpu_graph.capture"))  # of steps only, not of the probes
     assert (captured, len(calls(events, "hpu_graph.replay"))) == (len(set(shapes)), 4 - captured)

@@ -34,6 +34,7 @@ KINDS = {
     "qwen3": ("AutoModelForCausalLM", "qwen3", DECODER | {"head_dim": 8}, "causal"),
     "phi3": ("AutoModelForCausalLM", "phi3", DECODER, "causal"),
     "neox": ("AutoModelForCausalLM", "gpt_neox", DECODER, "causal"),
+    "bloom": ("AutoModelForCausalLM", "bloom", {"vocab_size": VOCABULARY, "hidden_size": 32, "n_head": 4}, "causal"),
     "bert": ("AutoModelForSequenceClassification", "bert", ENCODER | {"vocab_size": VOCABULARY}, "classify"),
     "scorer": ("AutoModelForSequenceClassification", "llama", DECODER | {"num_labels": 1}, "regress"),
     "t5": ("AutoModelForSeq2SeqLM", "t5", T5, "seq2seq"),

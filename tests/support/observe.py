@@ -25,18 +25,21 @@ def messages():
 
 
 class FirstArguments(TorchFunctionMode):
-    """Notes the shape that a torch function gets in training. A hook would turn the shortcuts off."""
+    """Notes the shape that a torch function gets. A hook would turn the shortcuts off.
 
-    def __init__(self, function, accepts=lambda *_: True):
+    With `training`, only passes with gradients count, which leaves out the probes.
+    """
+
+    def __init__(self, function, accepts=lambda *_: True, training=True):
         super().__init__()
-        self.function, self.accepts, self.shapes = function, accepts, []
+        self.function, self.accepts, self.training, self.shapes = function, accepts, training, []
 
     def __enter__(self):
         super().__enter__()
         return self.shapes
 
     def __torch_function__(self, function, types, positional=(), keywords=None):
-        if function is self.function and torch.is_grad_enabled() and self.accepts(*positional):  # probes need none
+        if function is self.function and torch.is_grad_enabled() == self.training and self.accepts(*positional):
             self.shapes.append(tuple(positional[0].shape))
         return function(*positional, **keywords or {})
 
