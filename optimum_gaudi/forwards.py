@@ -56,6 +56,11 @@ def _call_stand_in(module: nn.Module, *inputs: torch.Tensor, **named: torch.Tens
 _call_stand_in.__name__ = "forward"  # pickle finds a method by its name, so a loaded model gets the class's own
 
 
+def replaced_forward(module: nn.Module) -> Forward | None:
+    """What anyone has put in place of the `forward` of the module's class."""
+    return vars(module).get("forward")
+
+
 def wrap_forward(module: nn.Module, wrap: Callable[[Forward], Forward]) -> None:
     """For `torch.compile`: the present `forward`, passed through a decorator."""
     function = getattr(module.forward, "__func__", None)

@@ -29,7 +29,8 @@ TESTED = {
     "deepspeed": "<=0.20.3",
 }
 
-_HOOKS = " _forward_pre_hooks _forward_hooks _backward_pre_hooks _backward_hooks"
+_HOOKS = "_forward_pre_hooks _forward_hooks _backward_pre_hooks _backward_hooks"
+_GLOBAL_HOOKS = "_global_forward_pre_hooks _global_forward_hooks _global_backward_pre_hooks _global_backward_hooks"
 # For each upstream module, the names that it must still have, or use in its functions.
 NAMES = {
     "accelerate.accelerator": "_is_accelerate_prepared",
@@ -37,7 +38,7 @@ NAMES = {
     "torch.distributed.fsdp._common_utils": "_fsdp_flattened _fsdp_wrapped_module",
     "torch.distributed.fsdp._init_utils": "_handle _HYBRID_SHARD_ZERO2",
     "torch.nn.modules.batchnorm": "_BatchNorm",
-    "torch.nn.modules.module": f"_modules _parameters {_HOOKS} {_HOOKS.replace(' ', ' _global')}",
+    "torch.nn.modules.module": f"_modules _parameters {_HOOKS} {_GLOBAL_HOOKS}",
     "transformers.core_model_loading": "_weight_conversions",
     "transformers.distributed.fsdp": "_is_fsdp_managed_module",
     "transformers.integrations.hub_kernels": "_kernels_device",
@@ -106,7 +107,7 @@ def submodules(module: nn.Module) -> dict[str, nn.Module | None]:
 def hook_tables(module: nn.Module | None) -> list[dict[int, Callable[..., object]]]:
     """The module's hooks of each kind. For None, those on all modules."""
     if module is None:
-        return [getattr(nn.modules.module, f"_global{name}") for name in _HOOKS.split()]
+        return [getattr(nn.modules.module, name) for name in _GLOBAL_HOOKS.split()]
     return [vars(module)[name] for name in _HOOKS.split()]
 
 

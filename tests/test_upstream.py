@@ -107,7 +107,11 @@ def test_private_names_stay_in_three_files_and_are_all_checked():
     found = foreign_private_names()
     assert set().union(*found.values()) == {"internals.py", "trainer/upstream.py", "trainer/mixin.py"}
     checked = {*upstream.HOOKS, *upstream.ATTRIBUTES.split(), *" ".join(internals.NAMES.values()).split()}
-    assert found.keys() - checked == {"_dynamo"}  # torch's documented way to these settings
+    assert found.keys() - checked == {
+        "_dynamo",  # torch's documented way to these settings
+        "_version",  # a tensor's, so that reading it would raise if it were gone
+        "_compute_loss",  # TRL's, which is only looked for
+    }
 
 
 def test_the_advised_versions_begin_where_the_requirements_do():

@@ -15,9 +15,9 @@ _SOURCE = ("input_ids", "attention_mask", "token_type_ids", "position_ids", "lab
 _TARGET = ("labels", "decoder_input_ids", "decoder_attention_mask")
 
 
-def coarse(size: int) -> int:
-    """The next of 1 to 8, 10, 12, 14, 16, 20, 24 and so on, which is less than a quarter more."""
-    return round_up(size, 2 ** max((size - 1).bit_length() - 3, 0))
+def coarse(size: int, bits: int = 3) -> int:
+    """The next number with so many significant bits. With 3, that is 1 to 8, 10, 12, 14, 16, 20, 24 and so on."""
+    return round_up(size, 2 ** max((size - 1).bit_length() - bits, 0))
 
 
 @dataclass(frozen=True)
@@ -26,7 +26,7 @@ class Buckets:
     longest: int  # see `Limits`
 
     def length(self, needed: int) -> int:
-        automatic = 32 if needed <= 32 else 64 if needed <= 64 else coarse(round_up(needed, 128))
+        automatic = 32 if needed <= 32 else 64 if needed <= 64 else coarse(round_up(needed, 128), bits=4)
         fitting = min((size for size in self.lengths if size >= needed), default=automatic)
         return max(needed, min(fitting, self.longest))
 

@@ -11,6 +11,7 @@ from typing import NamedTuple
 from torch import nn
 from transformers import AttentionInterface, PreTrainedModel
 
+from ..forwards import replaced_forward
 from ..internals import assigned_loss_function, attention_name, hook_tables
 
 _LIBRARIES = """builtins abc typing torch torch_xla transformers kernels accelerate deepspeed habana_frameworks
@@ -90,8 +91,7 @@ def _hooks(module: nn.Module | None, name: str) -> Iterator[Foreign]:
 def _own_code(module: nn.Module) -> Iterator[str | None]:
     attributes = vars(module)
     yield _foreign_class(type(module).__mro__, type(module).forward)
-    if "forward" in attributes:
-        yield foreign_origin(attributes["forward"])
+    yield foreign_origin(replaced_forward(module))
     for variant in map(type, attributes.get("lora_variant", {}).values()):
         yield None if variant.__name__.removesuffix("Variant") in _PER_TOKEN_LORA_VARIANTS else class_name(variant)
     if attributes.get("scale_grad_by_freq"):  # it counts the batch's tokens

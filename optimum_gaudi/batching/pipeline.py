@@ -41,6 +41,7 @@ class BatchPipeline:
         self.packer: Packer | None = None
         self.head: tuple[PreTrainedModel, nn.Linear, LogitRule] | None = None  # if its logits serve stock's loss alone
         self.shape: object = None  # what the blocks got last
+        self.cleared_earlier: object = None  # what `cleared_code` gave in the run that this one resumes
         self._wants_chunks = False
         self._readers: list[Foreign] | None = None  # those for which the packer's `reads` holds
 
@@ -175,7 +176,7 @@ class BatchPipeline:
             stack.enter_context(route.taken(self.padder, padding))
             yield inputs
         self.shape = route.shape
-        self.check_reads(wait=bool(packer and packer.reads and not packer.reads.cleared))
+        self.check_reads(wait=bool(packer and packer.reads and not packer.reads.confirmed))
 
     def _packer_for(self, code: Code) -> Packer | None:
         if (packer := self.packer) is None:
@@ -184,9 +185,17 @@ class BatchPipeline:
             self._readers, kind = code.readers, getattr(self.inner, "loss_type", None)
             known_head = self.head is not None or (packer.pools and kind == "ForSequenceClassification")
             known = known_head and all(found.masks_padding for found in code.readers)
-            cleared = known or self.verdicts.insists("skip_padding")
+            cleared = known or self.verdicts.insists("skip_padding") or self.cleared_earlier == self._origins()
             packer.reads = None if known and not code.readers else PaddingReads(cleared)
         return None if packer.reads and packer.reads.found else packer
+
+    def _origins(self) -> list[str]:
+        return [found.origin for found in self._readers or ()]
+
+    def cleared_code(self) -> list[str] | None:
+        """The foreign code that was seen to read no padding. With it, a resumed run packs as the first would have."""
+        reads = self.packer and self.packer.reads
+        return self._origins() if reads and reads.cleared else None
 
     def _padding_for(
         self, batch: Batch, foreign: list[Foreign], code: Code, chunks: bool, unseen: bool

@@ -9,6 +9,7 @@ from torch import nn
 from transformers import PreTrainedModel
 from transformers.loss.loss_utils import ForCausalLMLoss
 
+from ..forwards import replaced_forward
 from ..internals import BatchNorm, attention_name
 from ..structure import pretrained_model
 from ..tensors import additive_mask
@@ -103,7 +104,7 @@ def prove_head(probe: Probe, model: PreTrainedModel) -> tuple[nn.Linear, LogitRu
     head = model.get_output_embeddings()
     if hasattr(head, "modules_to_save") and len(head.active_adapters) == 1:  # PEFT's trained copy
         head = head.modules_to_save[head.active_adapters[0]]
-    plain_head = type(head) is nn.Linear and "forward" not in vars(head) and head.out_features > 3
+    plain_head = type(head) is nn.Linear and not replaced_forward(head) and head.out_features > 3
     require(plain_head, "its head is not a plain linear layer")
     batch = {key: value[1:2, :3] for key, value in sample(model).items()}
     batch["labels"] = batch["input_ids"].masked_fill(batch["attention_mask"] == 0, IGNORED)

@@ -10,7 +10,8 @@ import torch
 class PaddingReads:
     def __init__(self, cleared: bool) -> None:
         self.cleared = cleared  # whether padding may be skipped
-        self.found = False
+        self.found = False  # whether the loss has read padding
+        self.confirmed = False  # whether any gradient has been seen
         self._seen: torch.Tensor | None = None  # whether a gradient reached a skipped position, and a kept one
 
     def watch(self, output: torch.Tensor, skipped: torch.Tensor) -> torch.Tensor:
@@ -33,4 +34,5 @@ class PaddingReads:
         if self._seen is not None and (wait or self._seen.is_cpu):
             (at_skipped, at_kept), self._seen = self._seen.tolist(), None
             self.found |= at_skipped
+            self.confirmed |= at_kept or at_skipped
             self.cleared = not self.found and (self.cleared or at_kept)

@@ -57,7 +57,7 @@ class Staging:
             )
         self.file_systems = sum(ranks.all_gather_json("counting file systems", self.owns_filesystem))
 
-    def commit(self, run: dict[str, int]) -> None:
+    def commit(self, run: dict[str, object]) -> None:
         with ranks.together("writing the manifest"):
             if self.owns_filesystem:
                 for path in self.folder.rglob("*"):

@@ -14,7 +14,7 @@ MANIFEST = "gaudi_checkpoint.json"
 _WEIGHTS = ("model.safetensors*", "**/adapter_model.*", "pytorch_model.bin*", "global_step*")
 
 
-def write_manifest(folder: Path, run: dict[str, int]) -> None:
+def write_manifest(folder: Path, run: dict[str, object]) -> None:
     sizes = {path.relative_to(folder).as_posix(): path.stat().st_size for path in _files(folder)}
     manifest = {"format": FORMAT, "written_by": __version__, **run, "files": sizes}
     (folder / MANIFEST).write_text(json.dumps(manifest, indent=2) + "\n")

@@ -21,6 +21,8 @@ from . import upstream
 if TYPE_CHECKING:
     from .mixin import GaudiTrainerMixin
 
+_CLEARED = "reads_no_padding"
+
 
 class Checkpointer:
     """Made for one call, so it keeps no state."""
@@ -62,7 +64,14 @@ class Checkpointer:
                     if args.should_save:
                         state.save_to_json(str(staging.folder / "trainer_state.json"))
             batch = trainer.get_total_train_batch_size(args)
-            staging.commit({"step": state.global_step, "ranks": ranks.world_size(), "global_batch_size": batch})
+            facts: dict[str, object] = {
+                "step": state.global_step,
+                "ranks": ranks.world_size(),
+                "global_batch_size": batch,
+            }
+            batches = self.runtime.batches
+            cleared = ranks.all_gather_json("saving what the loss reads", batches and batches.cleared_code())
+            staging.commit(facts | ({_CLEARED: cleared} if any(code is not None for code in cleared) else {}))
         if args.push_to_hub:
             upstream.upload(trainer, staging.final)
         staging.remove_old(args.save_total_limit, state.best_model_checkpoint)
@@ -108,6 +117,11 @@ class Checkpointer:
         self.store.load_optimizer(self._trained(), folder, decayed, stock)
         if fp8 := self.runtime.prepare(self.trainer).fp8:
             load_fp8_state(fp8, self.runtime.layout.tp_size, folder)
+
+    def load_shortcuts(self, folder: Path) -> None:
+        cleared = read_manifest(folder).get(_CLEARED)
+        if self.runtime.batches is not None and isinstance(cleared, list) and len(cleared) == ranks.world_size():
+            self.runtime.batches.cleared_earlier = cleared[ranks.rank()]
 
     def _trained(self) -> Trained:
         trainer = self.trainer  # stock has built both before it saves or loads them

@@ -116,6 +116,8 @@ class GaudiTrainerMixin(_Trainer):
         self._gaudi.before_optimizer(self)
         model, loader = super()._prepare_for_training(max_steps, train_dataloader, resume_from_checkpoint)
         self._gaudi.begin_training(self)
+        if resume_from_checkpoint is not None:
+            Checkpointer(self).load_shortcuts(Path(resume_from_checkpoint))
         return model, loader
 
     def _run_epoch(self, model: nn.Module, epoch: int, train_dataloader: Loader, **keywords: Any) -> None:  # type: ignore[override]

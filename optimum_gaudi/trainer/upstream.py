@@ -36,6 +36,7 @@ HOOKS = {
     "_maybe_log_save_evaluate": "",
     "_move_model_to_device": "model device",
     "_prepare_for_training": "max_steps train_dataloader resume_from_checkpoint",
+    "_prepare_input": "data",
     "_prepare_inputs": "inputs",
     "_push_from_checkpoint": "checkpoint_folder",
     "_run_epoch": "model= epoch= train_dataloader=",

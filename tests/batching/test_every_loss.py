@@ -10,9 +10,9 @@ from optimum_gaudi import GaudiArgumentsMixin, GaudiTrainerMixin
 
 from ..support.marks import sim, slow
 from ..support.models import collate, examples
-from ..support.observe import FirstArguments
+from ..support.observe import FirstArguments, messages
 from ..support.ranks import rank
-from ..support.runs import assert_same_run, forget_earlier_runs, oracle, result_of
+from ..support.runs import assert_same_run, forget_earlier_runs, oracle, result_of, train
 from .updates import (
     REAL_TOKENS,
     SGD,
@@ -117,6 +117,23 @@ def test_a_loss_that_begins_to_read_padding_is_reported(job):
     ours = learn(job(), False, trainer_class=with_loss(lambda *call: next(losses)(*call)), ours=UNBUCKETED)
     assert "the latest steps differ from stock's" in ours.said
     assert [rows == 6 for rows, _ in ours.shapes] == [True, False, False, True]
+
+
+def test_a_resumed_run_packs_the_very_batches_that_the_first_did(job, tmp_path):
+    class OwnLoss(GaudiTrainerMixin, with_loss(from_logits)):
+        pass
+
+    run = job(lora={"dropout": 0.2}, shape_buckets=[32]).saving(tmp_path)
+    unbroken = train(run, trainer_class=OwnLoss)
+    assert train(run, trainer_class=OwnLoss, resume=str(tmp_path / "checkpoint-2")) == unbroken
+
+    class Other(GaudiTrainerMixin, hf.Trainer):
+        def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
+            return with_z_loss_on_padding(model, inputs, inputs.pop("labels"))
+
+    with messages() as said:
+        train(run, trainer_class=Other, resume=str(tmp_path / "checkpoint-2"))
+    assert "[optimum_gaudi] skip_padding is off: the loss reads the outputs of padded positions." in said
 
 
 @pytest.mark.parametrize("insists", [None, True])

@@ -88,7 +88,19 @@ def test_the_chunked_loss_keeps_loss_and_gradients(job, monkeypatch, seed):
 
 
 def test_bucket_lengths():
-    automatic = {1: 32, 33: 64, 200: 256, 384: 384, 385: 512, 600: 640, 1025: 1280, 4200: 5120, 5200: 6000, 7000: 7000}
+    automatic = {
+        1: 32,
+        33: 64,
+        200: 256,
+        384: 384,
+        385: 512,
+        600: 640,
+        1025: 1152,
+        4200: 4608,
+        5200: 5632,
+        5700: 6000,
+        7000: 7000,
+    }
     assert {needed: Buckets((), 6000).length(needed) for needed in automatic} == automatic
-    assert all(Buckets((), 10**6).length(needed) < 1.25 * needed for needed in range(512, 70000, 7))
+    assert all(Buckets((), 10**6).length(needed) < 1.125 * needed for needed in range(1024, 70000, 7))
     assert [Buckets([10, 100], 1000).length(n) for n in (10, 11, 101)] == [10, 100, 128]

@@ -250,7 +250,7 @@ def test_an_own_loss_adds_no_sync_after_its_first_batch(job):
         def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
             return super().compute_loss(model, inputs, return_outputs, num_items_in_batch)
 
-    run, steps = job(logging_strategy="no", max_steps=5), Steps(2)
+    run, steps = job(logging_strategy="no", max_steps=5, shape_buckets=[32]), Steps(2)
     trainer = run.trainer(trainer_class=OwnLoss, callbacks=[steps])
     with steps.stack, token_shapes(trainer.model) as shapes:
         trainer.train()
