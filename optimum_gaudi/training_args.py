@@ -46,8 +46,8 @@ class GaudiArgumentsMixin(_Arguments):
     tensor_parallel_size: int = option(1, "With fsdp, the ranks that share each layer's matrix products.")
     context_parallel_size: int = option(1, "With fsdp, the ranks that share one sequence. CUDA only.")
     use_zero3_leaf_promotion: bool = option(False, "With ZeRO-3, gather each block's weights together.")
-    skip_padding: bool | None = switch("Repack causal-LM batches. By default on if a start-up check agrees.")
-    chunked_loss: bool | None = switch("Skip the logits of unlabelled positions. By default on if a check agrees.")
+    skip_padding: bool | None = switch("Leave out a decoder's padding. By default on where known to be safe.")
+    chunked_loss: bool | None = switch("Skip unlabelled logits. By default on if no other code can read them.")
     shape_buckets: list[int] | None = option(
         None, "Lengths to pad batches up to, or 0 for none. By default automatic on devices that compile per shape."
     )
