@@ -4,6 +4,7 @@ The new `forward` is always a bound method. So compiled blocks can share one gra
 its own weights.
 """
 
+import operator
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from contextlib import AbstractContextManager
@@ -68,8 +69,26 @@ def wrap_forward(module: nn.Module, wrap: Callable[[Forward], Forward]) -> None:
 
 
 def temporary_forward(module: nn.Module, forward: Forward) -> AbstractContextManager[None]:
-    """For HPU graphs, the shortcuts and probes, which hold for one loop or one pass."""
+    """For HPU graphs, the chunked loss and probes, which hold for one loop or one pass."""
     return override(module, "forward", forward)
+
+
+class _Intercepted:
+    """Has the signature of the `forward` that it wraps, which `generate` goes by. A copy or a pickle gets only that."""
+
+    def __init__(self, intercept: Forward, forward: Forward) -> None:
+        self.intercept, self.__wrapped__ = intercept, forward
+
+    def __call__(self, /, *positional: object, **keywords: object) -> object:
+        return self.intercept(self.__wrapped__, *positional, **keywords)
+
+    def __reduce__(self) -> tuple[Forward, tuple[object, ...]]:
+        return operator.getitem, ([self.__wrapped__], 0)
+
+
+def intercept_forward(module: nn.Module, intercept: Forward) -> AbstractContextManager[None]:
+    """For the shortcuts: each call goes to `intercept`, with the present `forward` before its arguments."""
+    return temporary_forward(module, _Intercepted(intercept, module.forward))
 
 
 def class_forward(module: nn.Module) -> AbstractContextManager[None]:

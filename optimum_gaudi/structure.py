@@ -25,14 +25,21 @@ def outermost_pretrained(module: nn.Module) -> list[PreTrainedModel]:
     return list(dict.fromkeys(inner for child in module.children() for inner in outermost_pretrained(child)))
 
 
+def input_embedding(model: PreTrainedModel | None) -> nn.Module | None:
+    try:
+        return None if model is None else model.get_input_embeddings()
+    except NotImplementedError:  # a model with several towers has none of its own
+        return None
+
+
 def find_decoder(model: PreTrainedModel) -> PreTrainedModel | None:
     """The part of a decoder-only model that takes tokens and returns hidden states, or None for another model."""
     causal = model.can_generate() or any(vars(module).get("is_causal") for module in model.modules())
     if not causal or model.config.is_encoder_decoder or model.main_input_name != "input_ids":
         return None
-    embedding = model.get_input_embeddings()
+    embedding = input_embedding(model)
     parts = [part for part in model.modules() if isinstance(part, PreTrainedModel) and not part.can_generate()]
-    parts = [part for part in parts if embedding in part.modules()]
+    parts = [part for part in parts if any(module is embedding for module in part.modules())]
     if model.config.get_text_config() is not model.config:  # the text decoder would get ready-made masks
         parts = [part for part in parts if part.base_model is part][:1]
     return parts[-1] if parts else None

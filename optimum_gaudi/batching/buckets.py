@@ -54,6 +54,11 @@ def extent_of(batch: Batch, seq2seq: bool) -> Extent | None:
     return Extent(rows.pop(), width("input_ids") if masked else 0, target if seq2seq else 0)
 
 
+def has_length(key: str, value: torch.Tensor, length: int) -> bool:
+    """Labels that are floats are one for each class, whose number may equal the length by chance."""
+    return value.ndim == 2 and value.shape[1] == length and not (key == "labels" and value.is_floating_point())
+
+
 def pad(batch: Batch, old: Extent, new: Extent, pad_token: int) -> Batch:
     """Longer rows get masked positions. Further rows repeat a real one, with no labels."""
     batch = dict(batch)
@@ -64,7 +69,7 @@ def pad(batch: Batch, old: Extent, new: Extent, pad_token: int) -> Batch:
             continue
         in_target = old.target and key in _TARGET
         before, after = (old.target, new.target) if in_target else (old.source, new.source)
-        if (in_target or key in _SOURCE) and value.ndim == 2 and value.shape[1] == before:
+        if (in_target or key in _SOURCE) and has_length(key, value, before):
             fill = IGNORED if key == "labels" else pad_token if key.endswith("input_ids") else 0
             value = nn.functional.pad(value, (0, after - before), value=fill)
         filler = value[-1].expand(new.rows - old.rows, *value.shape[1:])

@@ -11,13 +11,13 @@ from transformers import PreTrainedModel
 
 from ..forwards import Forward
 from ..layouts.base import Layout
-from ..tensors import additive_mask, compute_dtype
+from ..tensors import compute_dtype
 from .buckets import IGNORED, Batch, map_outputs
 from .calls import Call, HostCopies, UnsuitableError, setting, tensors_of
 from .known import Code, find_foreign
 from .limits import Limits
 from .packing import Arrangement, Packing, Planner, find_examples
-from .proofs import OTHER_DROPOUT, PackingRules, takes_sdpa_masks
+from .proofs import OTHER_DROPOUT, PackingRules, packed_mask
 from .reads import PaddingReads
 from .verdicts import Verdicts
 
@@ -93,7 +93,7 @@ class Packer:
         tensors = tensors_of(call | {"use_cache": None} if only_labels else call, _INPUTS, _FLAGS)
         for flag in ("output_attentions", "output_router_logits", *(() if only_labels else ("use_cache",))):
             if setting(self.decoder, call, flag):
-                raise UnsuitableError(f"the model's config has {flag}=True")
+                raise UnsuitableError(f"the model's config has {flag}=True (pass {flag}=False if you can)")
         tokens, mask = tensors.get("input_ids", tensors.get("inputs_embeds")), tensors.get("attention_mask")
         if tokens is None or (mask is not None and mask.shape != tokens.shape[:2]):
             raise UnsuitableError("its attention mask does not have the shape of its tokens")
@@ -131,9 +131,7 @@ class Packer:
         if not plan.arrangement.masked:
             return packing, packed | {"attention_mask": torch.ones_like(packing.source)}
         dtype = compute_dtype(packing.source, self.decoder.dtype)
-        if takes_sdpa_masks(self.decoder):
-            return packing, packed | {"attention_mask": device.attention_mask(packing.allowed(), dtype)}
-        return packing, packed | {"attention_mask": additive_mask(packing.allowed(), dtype)}
+        return packing, packed | {"attention_mask": packed_mask(packing.allowed(), dtype, self.decoder, device)}
 
     @contextmanager
     def _embedding_first(self, input_ids: torch.Tensor, packing: Packing) -> Iterator[None]:

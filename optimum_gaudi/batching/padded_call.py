@@ -58,7 +58,6 @@ class Padder:
         """Probes a new kind of batch first. Every rank must call this for a loop's first batch."""
         site = self._site(foreign) if needs_proof else None
         inner = pretrained_model(site) if site is not None else None
-        batch = {key: value for key, value in batch.items() if isinstance(value, torch.Tensor | list | tuple | dict)}
         if inner is not None and inner.main_input_name == "input_ids" and "input_ids" not in batch:
             batch = sample(inner)
         elif inner is not None and set(foreign) - set(within(foreign, site or inner)):
@@ -66,6 +65,7 @@ class Padder:
             batch = {key: value for key, value in batch.items() if key in taken}
         extent = self._extent(batch)
         flags = [flag for flag in _OUTPUT_FLAGS if inner is not None and setting(inner, {}, flag)]
+        flags += [f"{key}={value}" for key, value in batch.items() if isinstance(value, bool)]
         kind = ",".join([type(site).__name__, *sorted(batch), *flags])
         kinds = [kind, f"{kind}, one row"] if extent and extent.rows == 1 else [kind]  # two rows prove one too
         unknown = None if site is None or any((site, kind) in self._proven for kind in kinds) else kinds[-1]
@@ -128,7 +128,9 @@ class Padder:
         """Raises UnsuitableError if this call must stay as it is. None if its code does not allow padding."""
         tensors, inner = tensors_of(call, padding.inputs | {"attention_mask"}), pretrained_model(padding.site)
         if inner is not None and setting(inner, call, "use_cache") and _keeps_cache(inner):
-            raise UnsuitableError("the model's config has use_cache=True")
+            raise UnsuitableError("the model's config has use_cache=True (pass use_cache=False if you can)")
+        if ".0" in padding.outputs and (call.get("return_dict") or tensors.keys() != padding.inputs):
+            raise UnsuitableError("the model's outputs have no names, and it is not called as it was checked")
         # Asked at each call, as a loss or an adapter may attach hooks for the length of one.
         foreign = within(find_foreign(self.model), padding.site)
         if padding.site.training and any(code.is_neftune for code in foreign):

@@ -2,18 +2,18 @@
 
 from contextlib import ExitStack
 from dataclasses import dataclass
-from typing import cast
 
 import torch
 from torch import nn
 from transformers import PreTrainedModel
 from transformers.loss.loss_utils import ForCausalLMLoss
 
+from ..devices.base import Device
 from ..forwards import replaced_forward
 from ..internals import BatchNorm, attention_name
-from ..structure import pretrained_model
+from ..structure import input_embedding, pretrained_model
 from ..tensors import additive_mask
-from .buckets import IGNORED, Batch, Extent, Padding, pad
+from .buckets import IGNORED, Batch, Extent, Padding, has_length, pad
 from .chunked_loss import LogitRule, intercepted
 from .limits import Limits
 from .packing import Arrangement, Example, Packing
@@ -48,8 +48,9 @@ class PackingRules:
         return ((real if self.counts_real_tokens else torch.ones_like(real)).cumsum(1) - 1).clamp(min=0)
 
 
-def takes_sdpa_masks(decoder: PreTrainedModel) -> bool:
-    return "sdpa" in attention_name(decoder.config.get_text_config())
+def packed_mask(allowed: torch.Tensor, dtype: torch.dtype, decoder: PreTrainedModel, device: Device) -> torch.Tensor:
+    on_sdpa = "sdpa" in attention_name(decoder.config.get_text_config())
+    return device.attention_mask(allowed, dtype) if on_sdpa else additive_mask(allowed, dtype)
 
 
 def prove_packing(probe: Probe, decoder: PreTrainedModel, other_dropout_is_fine: bool) -> PackingRules:
@@ -74,7 +75,7 @@ def prove_packing(probe: Probe, decoder: PreTrainedModel, other_dropout_is_fine:
         tokens, allowed = packing.pack(batch["input_ids"]), packing.allowed().repeat(2, 1, 1, 1)
         call = {
             "input_ids": torch.cat([tokens, tokens + (packing.segments == 0)]),
-            "attention_mask": additive_mask(allowed, torch.float32, finite=not takes_sdpa_masks(decoder)),
+            "attention_mask": packed_mask(allowed, torch.float32, decoder, probe.device),
             "position_ids": packing.position_ids.repeat(2, 1),
             "use_cache": False,
         }
@@ -135,11 +136,11 @@ def prove_head(probe: Probe, model: PreTrainedModel) -> tuple[nn.Linear, LogitRu
 
 def _cut(batch: Batch, whole: Extent, width: int) -> tuple[Batch, Extent]:
     """The start of the first rows, with no padding."""
-    cut = {key: value[:2] if value.ndim else value for key, value in batch.items()}
+    cut = {key: value[:2] if getattr(value, "ndim", 0) else value for key, value in batch.items()}
     for key, value in cut.items():
-        if value.ndim == 2 and value.shape[1] in whole[1:]:
+        if isinstance(value, torch.Tensor) and any(has_length(key, value, length) for length in whole[1:]):
             cut[key] = value = value[:, :width]
-            if key.endswith("attention_mask") or (key == "labels" and not value.is_floating_point()):
+            if key.endswith("attention_mask") or key == "labels":
                 cut[key] = value.clamp(min=0 if key == "labels" else 1)
     return cut, Extent(min(whole.rows, 2), min(whole.source, width), min(whole.target, width))
 
@@ -148,7 +149,7 @@ def prove_padding(probe: Probe, site: nn.Module, batch: Batch, whole: Extent, li
     """Tried on the start of a real batch, since only that tells what the inputs are."""
     # A model that works in blocks fills up its last one itself, so only further blocks show what padding does.
     more = 3 * (1 + limits.block)
-    tokens_only = all(value.ndim < 3 for value in batch.values())  # an image needs all of its tokens
+    tokens_only = all(getattr(value, "ndim", 0) < 3 for value in batch.values())  # an image needs all of its tokens
     batch, extent = _cut(batch, whole, _SHORT if tokens_only and more == 3 else limits.longest - max(more, 5))
     labels = batch.get("labels")
     # With one row, a filler row is its twin, and would change no average.
@@ -166,6 +167,9 @@ def prove_padding(probe: Probe, site: nn.Module, batch: Batch, whole: Extent, li
         for left, variant in variants.items():
             if left not in plain:
                 plain[left] = _run_without_dropout(probe, site, variant)
+            if rows and labels is None and any(not output.ndim for output in plain[left].values()):
+                reason = UnprovenError("its loss has no labels by which to leave out a filler row")
+                break
             try:
                 outputs = _try_padding(probe, site, variant, plain[left], extent, growth, training)
                 return Padding(site, frozenset(batch), rows, lengths, left or not lengths, outputs)
@@ -194,8 +198,9 @@ def _try_padding(
             return output + added[:, None] * torch.linspace(-1, 1, output.shape[-1]).to(output)
 
         if growth.source:
-            require(inner is not None, "longer rows cannot be checked on a model that is not from transformers")
-            stack.enter_context(cast(PreTrainedModel, inner).get_input_embeddings().register_forward_hook(disturb))
+            if (embedding := input_embedding(inner)) is None:
+                raise UnprovenError("longer rows cannot be checked on a model with no input embedding")
+            stack.enter_context(embedding.register_forward_hook(disturb))
         padded = probe.run(site, batch := pad(batch, extent, larger, pad_token(inner)))
     if training and not site.training:  # dropout hides the numbers, but training may still refuse the shape
         try:

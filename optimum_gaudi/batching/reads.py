@@ -6,23 +6,31 @@ watched in case the loss changes its ways.
 
 import torch
 
+from ..tensors import compute_dtype
+
 
 class PaddingReads:
-    def __init__(self, cleared: bool) -> None:
+    def __init__(self, cleared: bool, found: bool = False) -> None:
         self.cleared = cleared  # whether padding may be skipped
-        self.found = False  # whether the loss has read padding
+        self.found = found  # whether the loss has read padding
         self.confirmed = False  # whether any gradient has been seen
+        self.tried = False  # whether there was padding to watch
         self._seen: torch.Tensor | None = None  # whether a gradient reached a skipped position, and a kept one
 
     def watch(self, output: torch.Tensor, skipped: torch.Tensor) -> torch.Tensor:
-        if not torch.is_grad_enabled():
+        self.tried = True
+        if not (torch.is_grad_enabled() and output.requires_grad):
             return output
-        if not output.requires_grad:  # a frozen decoder
-            output = output.detach().requires_grad_()
-        output = output.clone()  # a hook on a view is lost if the view is changed in place
+        if self.cleared:
+            output = output.clone()  # a hook on a view is lost if the view is changed in place
+        else:
+            # A distance from the initial model starts with no gradient. A nudge of one rounding error gives it one.
+            nudge = max(torch.finfo(compute_dtype(output)).eps, 1e-6)
+            every_other = torch.arange(output.shape[-1], device=output.device) % 2
+            output = output + output.detach() * (nudge * every_other * skipped[..., None]).to(output.dtype)
 
         def note(gradient: torch.Tensor) -> None:
-            reached = gradient.detach().flatten(2).abs().amax(2) > 0  # false for NaN, as after an overflow in fp16
+            reached = gradient.detach().abs().amax(-1) > 0  # false for NaN, as after an overflow in fp16
             seen = torch.stack([(reached & skipped).any(), (reached & ~skipped).any()])
             self._seen = seen if self._seen is None else seen | self._seen
 

@@ -7,7 +7,7 @@ from functools import partial
 
 import torch
 
-from ..forwards import Forward, temporary_forward
+from ..forwards import Forward, intercept_forward
 from .buckets import Padding
 from .calls import HostCopies, UnsuitableError, by_keyword
 from .packed_call import Packer
@@ -30,11 +30,9 @@ class Route:
         own = self.packer and self.packer.decoder.forward
         with ExitStack() as stack:
             if padder and padding:
-                padded = partial(self._padded, padder, padding, padding.site.forward)
-                stack.enter_context(temporary_forward(padding.site, padded))
+                stack.enter_context(intercept_forward(padding.site, partial(self._padded, padder, padding)))
             if self.packer and own:
-                packed = partial(self._packed, self.packer, own, self.packer.decoder.forward)
-                stack.enter_context(temporary_forward(self.packer.decoder, packed))
+                stack.enter_context(intercept_forward(self.packer.decoder, partial(self._packed, self.packer, own)))
             yield
 
     @torch.compiler.disable(recursive=False)

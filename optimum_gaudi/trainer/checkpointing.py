@@ -21,7 +21,7 @@ from . import upstream
 if TYPE_CHECKING:
     from .mixin import GaudiTrainerMixin
 
-_CLEARED = "reads_no_padding"
+_READS = "padding_reads"
 
 
 class Checkpointer:
@@ -70,8 +70,8 @@ class Checkpointer:
                 "global_batch_size": batch,
             }
             batches = self.runtime.batches
-            cleared = ranks.all_gather_json("saving what the loss reads", batches and batches.cleared_code())
-            staging.commit(facts | ({_CLEARED: cleared} if any(code is not None for code in cleared) else {}))
+            verdicts = ranks.all_gather_json("saving what the loss reads", batches and batches.reads_verdict())
+            staging.commit(facts | ({_READS: verdicts} if any(verdicts) else {}))
         if args.push_to_hub:
             upstream.upload(trainer, staging.final)
         staging.remove_old(args.save_total_limit, state.best_model_checkpoint)
@@ -119,9 +119,9 @@ class Checkpointer:
             load_fp8_state(fp8, self.runtime.layout.tp_size, folder)
 
     def load_shortcuts(self, folder: Path) -> None:
-        cleared = read_manifest(folder).get(_CLEARED)
-        if self.runtime.batches is not None and isinstance(cleared, list) and len(cleared) == ranks.world_size():
-            self.runtime.batches.cleared_earlier = cleared[ranks.rank()]
+        verdicts = read_manifest(folder).get(_READS)
+        if self.runtime.batches is not None and isinstance(verdicts, list) and len(verdicts) == ranks.world_size():
+            self.runtime.batches.earlier_verdict = verdicts[ranks.rank()]
 
     def _trained(self) -> Trained:
         trainer = self.trainer  # stock has built both before it saves or loads them

@@ -14,6 +14,7 @@ from transformers import PreTrainedModel
 
 from .. import ranks
 from ..batching.pipeline import BatchPipeline
+from ..batching.shortcuts import Shortcuts
 from ..devices import device_for
 from ..devices.base import Device, OptimizerChoice
 from ..layouts import choose_layout
@@ -60,7 +61,7 @@ class Runtime:
 
     def _new_pipeline(self, trainer: "GaudiTrainerMixin") -> BatchPipeline:
         root, settings = self.prepare(trainer).root, BatchSettings.read(trainer.args)
-        return BatchPipeline(trainer.model, root, self.layout, settings, _reason_to_keep_batches(trainer))
+        return BatchPipeline(Shortcuts(trainer.model, root, self.layout, settings, _reason_to_keep_batches(trainer)))
 
     # Training
 
@@ -81,14 +82,14 @@ class Runtime:
     def begin_training(self, trainer: "GaudiTrainerMixin") -> None:
         self.layout.after_optimizer(_trained(trainer.model), trainer.args.max_grad_norm)
         self.batches = self._new_pipeline(trainer)
-        self.batches.prove_for_training(upstream.foreign_code(trainer))
+        self.batches.shortcuts.prove_for_training(upstream.foreign_code(trainer))
         self.training = TrainingRun(trainer, self.batches)
 
     def begin_step(self, batches: list[object]) -> list[object]:
         """They stay on the host until their step, where there may be shortcuts to plan."""
         if self.training is not None:
             self.training.throughput.begin_step(batches)
-        if self.batches is None or self.batches.disabled_reason:
+        if self.batches is None or self.batches.shortcuts.disabled_reason:
             return [self.device.to_device(batch) for batch in batches]
         return batches
 

@@ -1,5 +1,9 @@
 """Whatever loss a script has, it gets stock's update from fewer positions, and sees its own batch."""
 
+import copy
+import inspect
+import pickle
+
 import pytest
 import torch
 import transformers as hf
@@ -88,18 +92,43 @@ def test_a_loss_that_reads_padding_is_not_packed(job, like_gaudi):
     assert not like_gaudi or set(ours.shapes) == {(6, 32)}
 
 
-def test_a_wrapper_that_pools_over_padding_of_a_frozen_decoder(job):
+@pytest.mark.parametrize(("trained", "line"), [(True, "is off: the loss reads"), (False, "waits: no gradient")])
+def test_a_wrapper_that_pools_over_padding(job, trained, line):
     class MeanPooled(nn.Module):
         def __init__(self, model):
             super().__init__()
-            self.decoder, self.head = model.model.requires_grad_(False), nn.Linear(32, 2)
+            self.decoder, self.head = model.model.requires_grad_(trained), nn.Linear(32, 2)
 
         def forward(self, input_ids, attention_mask, labels):
             hidden = self.decoder(input_ids, attention_mask, use_cache=False).last_hidden_state
+            assert hidden.requires_grad == trained
             return {"loss": nn.functional.cross_entropy(self.head(hidden.mean(1)), labels)}
 
     ours, _ = assert_same_update(job(), build=MeanPooled, train_dataset=examples("classify"))
-    assert "the loss reads the outputs of padded positions" in ours.said
+    assert f"skip_padding {line}" in ours.said
+
+
+def test_a_distance_from_the_initial_model_is_seen_to_read_padding(job):
+    initial = job().model(stock=True).requires_grad_(False)
+
+    def anchored(model, inputs, labels):
+        logits = model(**inputs).logits
+        anchor = initial(**{key: value.cpu() for key, value in inputs.items()}).logits.to(logits.device)
+        return cross_entropy(logits, labels) + nn.functional.mse_loss(logits, anchor)
+
+    ours, _ = assert_same_update(job(), trainer_class=with_loss(anchored), ours=UNBUCKETED)
+    assert "skip_padding is off: the loss reads" in ours.said
+
+
+def test_within_a_step_the_model_has_its_own_signature_and_can_be_copied(job):
+    def looking(model, inputs, labels):
+        for module in (model, model.model):
+            assert "position_ids" in inspect.signature(module.forward).parameters  # as `generate` asks
+        for twin in (copy.deepcopy(model), pickle.loads(pickle.dumps(model))):
+            assert twin.model.forward.__self__ is twin.model
+        return from_logits(model, inputs, labels)
+
+    assert_same_update(job(), trainer_class=with_loss(looking), like_gaudi=True)
 
 
 def test_a_hook_that_comes_later_gets_real_logits_even_of_padding(job):

@@ -10,9 +10,9 @@ from torch import nn
 from transformers.models.llama.modeling_llama import LlamaMLP
 
 from ..support.marks import slow
-from ..support.models import examples
+from ..support.models import collate, examples
 from ..support.runs import forget_earlier_runs
-from .updates import assert_same_update, at_step, learn, left_padded
+from .updates import assert_same_update, at_step, learn, left_padded, with_loss
 
 pytestmark = pytest.mark.host
 
@@ -179,3 +179,44 @@ def test_named_buckets_hold_for_batches_without_padding(job):
     data = [{"input_ids": row, "labels": row} for row in tokens]
     ours, _ = assert_same_update(job(learning_rate=0.05), train_dataset=data, ours={"shape_buckets": [64]})
     assert set(ours.shapes) == {(6, 64)}
+
+
+def test_answers_far_into_a_row_get_no_filler_rows(job):
+    def build(_):
+        return hf.AutoModelForQuestionAnswering.from_pretrained(job("bert").folder)
+
+    answers = [3, *range(10, 19)]
+    data = [{"input_ids": [5 + at] * 20, "start_positions": at, "end_positions": at + 1} for at in answers]
+    assert_same_update(job("bert"), build=build, train_dataset=data, like_gaudi=True)
+
+
+def test_as_many_classes_as_positions(job):
+    run = job("bert", config={"num_labels": 12, "problem_type": "multi_label_classification"})
+    data = [{"input_ids": [5 + row] * (12 if row > 5 else 9), "labels": torch.eye(12)[row]} for row in range(12)]
+    assert_same_update(run, train_dataset=data, like_gaudi=True)
+
+
+@pytest.mark.parametrize("kind", ["clip", slow("siglip")])
+def test_a_contrastive_loss_gets_no_filler_rows(job, tmp_path, kind):
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    text, vision = sizes | {"vocab_size": 101, "eos_token_id": 2}, sizes | {"image_size": 8, "patch_size": 4}
+    config = hf.AutoConfig.for_model(kind, text_config=text, vision_config=vision)
+    hf.AutoModel.from_config(config).save_pretrained(tmp_path)
+    data = [
+        {"input_ids": [3 + at] * 5, "pixel_values": row["pixel_values"]} for at, row in enumerate(examples("image", 10))
+    ]
+    assert_same_update(
+        job(learning_rate=0.01),
+        build=lambda _: hf.AutoModel.from_pretrained(tmp_path),
+        train_dataset=data,
+        data_collator=lambda rows: collate(rows) | {"return_loss": True},
+        like_gaudi=True,
+    )
+
+
+def test_outputs_without_names_are_not_trimmed_by_guess(job):
+    def loss(model, inputs, labels):
+        return nn.functional.cross_entropy(model(**inputs)[0], labels)
+
+    run = job("bert", config={"return_dict": False})
+    assert_same_update(run, trainer_class=with_loss(loss), train_dataset=examples("classify", 10), like_gaudi=True)

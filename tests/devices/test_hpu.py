@@ -55,7 +55,8 @@ def test_flash_attention_options_keep_the_loss(job, side):
 @pytest.mark.parametrize("skip_padding", [None, False])
 def test_left_padding_that_predicts_a_token_gets_stocks_update(job, skip_padding):
     run = job(config={"pad_token_id": None})
-    assert_same_update(run, data_collator=left_padded, ours={"skip_padding": skip_padding})
+    ours, _ = assert_same_update(run, data_collator=left_padded, ours={"skip_padding": skip_padding})
+    assert "leaves a batch" not in ours.said and {width for _, width in ours.shapes} <= {32, 64, 128}
 
 
 def test_default_dtype_and_autocast_are_bf16(job):

@@ -1,0 +1,126 @@
+"""Decides at start-up which shortcuts the model allows."""
+
+from torch import nn
+from transformers import PreTrainedModel
+
+from ..layouts.base import Layout
+from ..settings import BatchSettings
+from ..structure import find_decoder, pretrained_model
+from .buckets import Buckets
+from .chunked_loss import LogitRule
+from .known import Code, Foreign, class_name, find_foreign
+from .limits import Limits
+from .packed_call import Packer
+from .packing import Planner
+from .padded_call import Padder
+from .probe import Probe, UnprovenError, on_all_ranks, require
+from .proofs import prove_head, prove_packing
+from .verdicts import Verdicts
+
+
+class Shortcuts:
+    def __init__(
+        self, model: nn.Module, root: nn.Module, layout: Layout, settings: BatchSettings, disabled_reason: str | None
+    ) -> None:
+        """`disabled_reason` is a reason, outside the model, for which batches must stay as they are."""
+        self.model, self.layout, self.device, self.disabled_reason = model, layout, layout.device, disabled_reason
+        self.inner, self.limits = pretrained_model(model), Limits.of(model)
+        self.decoder = find_decoder(self.inner) if self.inner is not None else None
+        self.probe = Probe(model, root, layout, settings.mixed_precision != "no")
+        self.verdicts = Verdicts(settings)
+        self.packer: Packer | None = None
+        self.head: tuple[PreTrainedModel, nn.Linear, LogitRule] | None = None  # if its logits serve stock's loss alone
+        self._wants_chunks = False
+
+        self.padder: Padder | None = None
+        asked = settings.shape_buckets
+        wanted = self.device.compiles_per_shape if asked is None else asked
+        if wanted and disabled_reason:
+            self.verdicts.refuse("shape_buckets", disabled_reason)
+        elif wanted:
+            buckets = Buckets(asked if isinstance(asked, list) else (), self.limits.longest)
+            self.padder = Padder(model, buckets, self.limits, layout, self.probe, self.verdicts)
+
+    def sort(self, foreign: list[Foreign]) -> Code:
+        return Code.of(foreign, self.decoder, self.verdicts.insists("shape_buckets"))
+
+    def prove_for_training(self, around: list[Foreign]) -> None:
+        """`around` is the trainer's foreign code."""
+        settings, inner, decoder = self.verdicts.settings, self.inner, self.decoder
+        is_language_model = inner is not None and decoder is not None and inner.can_generate()
+        for option, applies in (("skip_padding", decoder is not None), ("chunked_loss", is_language_model)):
+            if not applies and self.verdicts.insists(option):
+                self.verdicts.refuse(option, "the model is not a causal language model of transformers")
+        if inner is None or decoder is None:
+            return
+        foreign = around + find_foreign(self.model)
+        code = self.sort(foreign)
+        if settings.skip_padding is not False:
+            try:
+                self.packer = self._prove_packing(inner, decoder, foreign, code)
+            except UnprovenError as reason:
+                self.verdicts.refuse("skip_padding", str(reason))
+        self._wants_chunks = is_language_model and settings.chunked_loss is not False
+        if self._wants_chunks and around and settings.chunked_loss:
+            self.verdicts.refuse("chunked_loss", f"{around[0].description}, which can read the logits")
+        if self._wants_chunks or (is_language_model and self.packer):
+            try:
+                self.head = self._prove_head(inner, decoder, foreign, code)
+            except UnprovenError as reason:
+                if self._wants_chunks:
+                    self._wants_chunks = False
+                    self.verdicts.refuse("chunked_loss", str(reason))
+        padded = self.padder and (not code.in_blocks or self.verdicts.insists("shape_buckets"))
+        used = {"shape_buckets": padded, "skip_padding": self.packer, "chunked_loss": self.may_chunk(code)}
+        if any(used.values()):
+            self.verdicts.say(f"Less work for the same loss: {', '.join(filter(used.get, used))}.")
+
+    def _prove_packing(
+        self, inner: PreTrainedModel, decoder: PreTrainedModel, foreign: list[Foreign], code: Code
+    ) -> Packer | None:
+        require(not self.disabled_reason, str(self.disabled_reason))
+        if self.device.settings.use_hpu_graphs_for_training:
+            self.verdicts.fall_back("skip_padding", "an HPU graph would replay the packing of its first batch")
+            return None
+        if not on_all_ranks(self.verdicts.allows("skip_padding", code.in_blocks)):
+            return None
+        other_dropout = self.verdicts.insists("skip_padding") or self.padder is not None  # buckets change it anyway
+        with self.probe.running(True, silenced=set(foreign) - set(code.in_blocks)):
+            rules = prove_packing(self.probe, decoder, other_dropout)
+        attention_width = 4 * getattr(decoder.config.get_text_config(), "hidden_size", 1024)
+        buckets = self.padder.buckets if self.padder else None
+        return Packer(
+            self.model,
+            decoder,
+            rules,
+            self.limits,
+            Planner(self.limits.window, attention_width, buckets, self.layout.row_multiple),
+            self.layout,
+            self.verdicts,
+            pools=not inner.can_generate() and inner is not decoder,
+            other_dropout_is_fine=other_dropout,
+            checked=set(map(type, decoder.modules())),
+        )
+
+    def _prove_head(
+        self, inner: PreTrainedModel, decoder: nn.Module, foreign: list[Foreign], code: Code
+    ) -> tuple[PreTrainedModel, nn.Linear, LogitRule] | None:
+        require(not self.disabled_reason, str(self.disabled_reason))
+        replaced = self.device.settings.use_hpu_graphs_for_training or self.verdicts.settings.use_liger_kernel
+        require(not replaced, "HPU graphs for training and Liger kernels run the head themselves")
+        if not on_all_ranks(all(found.masks_padding for found in self._logit_readers(code))):
+            return None  # it would be of no use, and would show them made-up logits
+        with self.probe.running(True, silenced=foreign):
+            self.probe.train(False, decoder)  # foreign code in it may count its training passes
+            return inner, *prove_head(self.probe, inner)
+
+    def _logit_readers(self, code: Code) -> list[Foreign]:
+        """Whoever insists vouches for the model's own class, and the probe checks that it only hands its logits on."""
+        vouched = class_name(type(self.inner)) if self.verdicts.insists("chunked_loss") else None
+        return [found for found in code.readers if found.origin != vouched]
+
+    def may_chunk(self, code: Code) -> bool:
+        readers = self._logit_readers(code)
+        if readers and self._wants_chunks:
+            self.verdicts.fall_back("chunked_loss", f"{readers[0].description}, which can read the logits")
+        return self._wants_chunks and self.head is not None and not readers
