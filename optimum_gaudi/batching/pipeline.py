@@ -51,7 +51,8 @@ class BatchPipeline:
             if unseen and self.device.may_ignore_padding(batch):
                 stack.enter_context(self.device.without_padding())
             # Where nobody sees the batch, it is padded itself. Then the head and the loss have few shapes too.
-            if unseen and self.padder and padding and padding.site is self.model:
+            bucketed = unseen and padding is not None and padding.site is self.model
+            if bucketed and self.padder and padding:
                 given = batch = self.padder.pad(batch, padding, batch.get("attention_mask"), full_rows, width)[0]
                 padding = None
             if chunks and self.shortcuts.head:
@@ -59,7 +60,7 @@ class BatchPipeline:
                 chosen = self.device.to_device(labelled_positions(batch["labels"], capacity))
                 stack.enter_context(chunked_loss(*self.shortcuts.head, *chosen))
             inputs = self.layout.to_device(given)
-            route = Route(HostCopies(batch, inputs), self.verdicts, full_rows, packer, only_labels=chunks)
+            route = Route(HostCopies(batch, inputs), self.verdicts, full_rows, packer, chunks, bucketed)
             stack.enter_context(route.taken(self.padder, padding))
             yield inputs
         self.shape = route.shape

@@ -77,6 +77,12 @@ def test_uneven_batches_compile_few_graphs(job):
     assert compilations <= 8
 
 
+def test_a_loss_that_reads_logits_is_packed_too(job, caplog):
+    run = job(label_smoothing_factor=0.1, max_steps=3)
+    assert_same_run(train(run.but(fsdp=True)), on_cpu(run))
+    assert "shape_buckets, skip_padding." in caplog.text and "leaves a batch" not in caplog.text
+
+
 def test_bf16_with_checkpointing_from_optimum_tpus_settings(job):
     run = job("gemma", lora=True, config=UNEVEN, max_steps=3)
     model = run.model(dtype=None)
