@@ -1,7 +1,7 @@
 """Packs a batch inside the decoder's call. Whatever calls the decoder gets outputs in the shape of its own batch."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import NamedTuple, cast
 
@@ -104,8 +104,7 @@ class Packer:
                     f"its {name} was made or changed on the device, where a look would stall the step"
                 )
             batch[name] = on_host
-        if any(copies.name_of(tensor) in _INPUTS for tensor in tensors.values()):
-            batch |= {key: value for key, value in copies.batch.items() if key in ("labels", "shift_labels")}
+        batch |= {key: value for key, value in copies.batch.items() if key in ("labels", "shift_labels")}
         return self.plan(batch, only_labels)._replace(embeds_first=bool(code.on_embedding) and "input_ids" in tensors)
 
     def run(self, forward: Forward, call: Call, plan: Plan, own_graph: bool) -> object:
@@ -113,12 +112,11 @@ class Packer:
         packing, packed = self._packed(call, plan)
         if own_graph:
             self.layout.device.mark_step()
-        with (
-            self._embedding_first(cast(torch.Tensor, call["input_ids"]), packing)
-            if plan.embeds_first
-            else nullcontext(),
-            nullcontext() if plan.arrangement.masked else self.layout.device.without_padding(),
-        ):
+        with ExitStack() as stack:
+            if plan.embeds_first:
+                stack.enter_context(self._embedding_first(cast(torch.Tensor, call["input_ids"]), packing))
+            if not plan.arrangement.masked:
+                stack.enter_context(self.layout.device.without_padding())
             outputs = forward(**call | packed)
         return self._unpacked(outputs, packing, own_graph)
 
@@ -157,9 +155,7 @@ class Packer:
     @torch.compiler.disable
     def watch(self, outputs: object, plan: Plan) -> object:
         """For a call that was not packed: learn whether its loss reads what `plan` would have skipped."""
-        skipped, reads = (
-            Packing.of(plan.arrangement, plan.real, plan.real.long()).skipped,
-            cast(PaddingReads, self.reads),
-        )
+        reads = cast(PaddingReads, self.reads)
+        skipped = Packing.of(plan.arrangement, plan.real, plan.real.long()).skipped
         on_device = self.layout.to_device(skipped)
         return map_outputs(outputs, lambda _, hidden: reads.watch(hidden, on_device)) if skipped.any() else outputs

@@ -113,8 +113,8 @@ class Padder:
         source, target = (self.buckets.length(size) if size and padding.lengths else size for size in sizes)
         masked = source > old.source and "attention_mask" in batch
         if masked and not padding.after_left_padding and (mask is None or not mask[:, 0].all()):
-            self.verdicts.say("shape_buckets keeps a batch's length if it may be padded on the left, as this model's "
-                "outputs there depend on the length.")  # fmt: skip
+            reason = "it may be padded on the left, where this model's outputs depend on the length"
+            self.verdicts.say(f"shape_buckets keeps a batch's length when {reason}.")
             source = old.source
         stateful = any(isinstance(module, BatchNorm) and module.training for module in padding.site.modules())
         fills = padding.rows and full_rows and not stateful
