@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from torch import nn
 from transformers import AttentionInterface, PreTrainedModel
+from transformers.trainer_pt_utils import LabelSmoother
 
 from ..forwards import replaced_forward
 from ..internals import assigned_loss_function, attention_name, hook_tables
@@ -46,7 +47,11 @@ class Foreign(NamedTuple):
     @property
     def masks_padding(self) -> bool:
         """Whether it is known to use no output of a padded position that has no label."""
-        return self.origin.startswith((*_MASK_PADDING, "transformers.trainer_pt_utils.LabelSmoother."))
+        return self.origin.startswith(_MASK_PADDING) or self.is_label_smoothing
+
+    @property
+    def is_label_smoothing(self) -> bool:
+        return self.origin == class_name(LabelSmoother)
 
     @property
     def is_neftune(self) -> bool:

@@ -107,18 +107,15 @@ class Packer:
         batch |= {key: value for key, value in copies.batch.items() if key in ("labels", "shift_labels")}
         return self.plan(batch, only_labels)._replace(embeds_first=bool(code.on_embedding) and "input_ids" in tensors)
 
-    def run(self, forward: Forward, call: Call, plan: Plan, own_graph: bool) -> object:
-        """With `own_graph`, a lazy device records the blocks apart from the caller, whose shapes are not bucketed."""
+    def run(self, forward: Forward, call: Call, plan: Plan) -> object:
         packing, packed = self._packed(call, plan)
-        if own_graph:
-            self.layout.device.mark_step()
         with ExitStack() as stack:
             if plan.embeds_first:
                 stack.enter_context(self._embedding_first(cast(torch.Tensor, call["input_ids"]), packing))
             if not plan.arrangement.masked:
                 stack.enter_context(self.layout.device.without_padding())
             outputs = forward(**call | packed)
-        return self._unpacked(outputs, packing, own_graph)
+        return self._unpacked(outputs, packing)
 
     @torch.compiler.disable
     def _packed(self, call: Call, plan: Plan) -> tuple[Packing, Call]:
@@ -143,11 +140,11 @@ class Packer:
             yield
 
     @torch.compiler.disable
-    def _unpacked(self, outputs: object, packing: Packing, own_graph: bool) -> object:
+    def _unpacked(self, outputs: object, packing: Packing) -> object:
         def unpack(name: str, hidden: torch.Tensor) -> torch.Tensor:
             if hidden.shape[:2] != packing.source.shape:
                 raise RuntimeError(f"The decoder's output {name[1:]} cannot be unpacked. Set skip_padding=False.")
-            hidden = packing.unpack(self.layout.device.boundary(hidden) if own_graph else hidden)
+            hidden = packing.unpack(hidden)
             return self.reads.watch(hidden, packing.skipped) if self.reads else hidden
 
         return map_outputs(outputs, unpack)

@@ -12,7 +12,7 @@ from ..internals import BatchNorm
 from ..layouts.base import Layout
 from ..structure import find_decoder, pretrained_model
 from ..tensors import round_up
-from .buckets import Batch, Buckets, Extent, Padding, extent_of, map_outputs, pad
+from .buckets import Batch, Buckets, Extent, Padding, extent_of, pad
 from .calls import Call, HostCopies, UnsuitableError, parameter_names, setting, tensors_of
 from .known import Foreign, find_foreign, within
 from .limits import Limits
@@ -142,13 +142,18 @@ class Padder:
         whole_batch = any(copies.name_of(tensor) for tensor in tensors.values())  # a part of it needs no more rows
         padded, old, new = self.pad(tensors, padding, mask, full_rows if whole_batch else 0)
         padded = self.layout.to_device(padded)
-        self.layout.device.mark_step()  # keeps the caller's shapes out of the model's graph
+        self._end_graph()
         return PaddedCall(call | padded, old, new, was_full=given is None or (mask is not None and bool(mask.all())))
 
     @torch.compiler.disable
     def trim(self, outputs: object, padding: Padding, padded: PaddedCall) -> object:
-        outputs = map_outputs(outputs, lambda _, tensor: self.layout.device.boundary(tensor))
+        self._end_graph()
         return padding.trim(outputs, padded.old, padded.new)
+
+    def _end_graph(self) -> None:
+        """Keeps the caller's shapes out of a lazy device's graph of the model. A backward pass cannot be cut so."""
+        if not torch.is_grad_enabled():
+            self.layout.device.mark_step()
 
 
 def _keeps_cache(model: PreTrainedModel) -> bool:

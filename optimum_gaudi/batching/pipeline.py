@@ -44,15 +44,17 @@ class BatchPipeline:
             self.verdicts.refuse("chunked_loss", f"batches hold other inputs than tokens, mask and labels ({odd})")
             chunks = False
         packer = self._packer_for(code)
-        unseen = (chunks or not code.readers) and not any(found.is_neftune for found in foreign)
+        foreign = [
+            found for found in foreign if not found.is_label_smoothing
+        ]  # it ignores padding as stock's loss does
+        unseen = (chunks or set(code.readers).isdisjoint(foreign)) and not any(found.is_neftune for found in foreign)
         padding = self._padding_for(batch, foreign, code, chunks, unseen)
         width, capacity = self._planned_size(batch, packer if chunks else None)
         with ExitStack() as stack:
             if unseen and self.device.may_ignore_padding(batch):
                 stack.enter_context(self.device.without_padding())
             # Where nobody sees the batch, it is padded itself. Then the head and the loss have few shapes too.
-            bucketed = unseen and padding is not None and padding.site is self.model
-            if bucketed and self.padder and padding:
+            if unseen and self.padder and padding and padding.site is self.model:
                 given = batch = self.padder.pad(batch, padding, batch.get("attention_mask"), full_rows, width)[0]
                 padding = None
             if chunks and self.shortcuts.head:
@@ -60,7 +62,7 @@ class BatchPipeline:
                 chosen = self.device.to_device(labelled_positions(batch["labels"], capacity))
                 stack.enter_context(chunked_loss(*self.shortcuts.head, *chosen))
             inputs = self.layout.to_device(given)
-            route = Route(HostCopies(batch, inputs), self.verdicts, full_rows, packer, chunks, bucketed)
+            route = Route(HostCopies(batch, inputs), self.verdicts, full_rows, packer, only_labels=chunks)
             stack.enter_context(route.taken(self.padder, padding))
             yield inputs
         self.shape = route.shape

@@ -15,7 +15,7 @@ class PaddingReads:
         self.found = found  # whether the loss has read padding
         self.confirmed = False  # whether any gradient has been seen
         self.tried = False  # whether there was padding to watch
-        self._seen: torch.Tensor | None = None  # whether a gradient reached a skipped position, and a kept one
+        self._seen: torch.Tensor | None = None  # the gradient's size at skipped positions, and at kept ones
 
     def watch(self, output: torch.Tensor, skipped: torch.Tensor) -> torch.Tensor:
         self.tried = True
@@ -30,9 +30,10 @@ class PaddingReads:
             output = output + output.detach() * (nudge * every_other * skipped[..., None]).to(output.dtype)
 
         def note(gradient: torch.Tensor) -> None:
-            reached = gradient.detach().abs().amax(-1) > 0  # false for NaN, as after an overflow in fp16
-            seen = torch.stack([(reached & skipped).any(), (reached & ~skipped).any()])
-            self._seen = seen if self._seen is None else seen | self._seen
+            # An overflow in fp16 says nothing.
+            sizes = gradient.detach().nan_to_num(0.0, 0.0, 0.0).abs().sum(-1, dtype=torch.float32)
+            seen = torch.stack([(sizes * skipped).sum(), (sizes * ~skipped).sum()])
+            self._seen = seen if self._seen is None else seen + self._seen
 
         output.register_hook(note)
         return output
@@ -40,7 +41,7 @@ class PaddingReads:
     def check(self, wait: bool) -> None:
         """Without `wait`, the device is left alone."""
         if self._seen is not None and (wait or self._seen.is_cpu):
-            (at_skipped, at_kept), self._seen = self._seen.tolist(), None
+            (at_skipped, at_kept), self._seen = (size > 0 for size in self._seen.tolist()), None
             self.found |= at_skipped
             self.confirmed |= at_kept or at_skipped
             self.cleared = not self.found and (self.cleared or at_kept)

@@ -22,7 +22,6 @@ class Route:
     full_rows: int
     packer: Packer | None = None
     only_labels: bool = False  # whether the outputs serve nothing but stock's loss
-    bucketed: bool = False  # whether the batch itself was padded to a bucket
     shape: object = None  # what the blocks got last
 
     @contextmanager
@@ -54,7 +53,7 @@ class Route:
             return packer.watch(unpacked(*positional, **keywords), plan)
         self.shape = shape
         if has_padding or shape != plan.real.shape:
-            return packer.run(own, call, plan, own_graph=not self.bucketed)
+            return packer.run(own, call, plan)
         with packer.layout.device.without_padding():
             return own(*positional, **keywords)
 

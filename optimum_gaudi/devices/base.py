@@ -41,7 +41,6 @@ class Memory(NamedTuple):
 
 class Device(ABC):
     compiles_per_shape = False  # whether each new shape of batch costs a compilation
-    lazy = False  # whether it records work until `mark_step`
     runs_hub_kernels = False  # whether the `kernels` package knows this kind of device
 
     def __init__(self, torch_device: torch.device, settings: DeviceSettings) -> None:
@@ -130,14 +129,6 @@ class Device(ABC):
     def attention_mask(self, allowed: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
         """A boolean mask in a form that SDPA need not convert in each layer."""
         return additive_mask(allowed, dtype, finite=False)
-
-    def boundary(self, output: torch.Tensor) -> torch.Tensor:
-        """End a lazy device's graph at this output of the model, both ways, so that the caller's shapes stay out."""
-        if self.lazy:
-            self.mark_step()
-            if output.requires_grad:
-                output.register_hook(lambda _: self.mark_step())
-        return output
 
     def random_state(self) -> list[torch.Tensor]:
         own = [] if self.torch_device.type == "cpu" else [torch.get_device_module(self.torch_device).get_rng_state()]

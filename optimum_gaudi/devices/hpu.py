@@ -43,7 +43,7 @@ class Hpu(Device):
 
     def __init__(self, torch_device: torch.device, settings: DeviceSettings) -> None:
         super().__init__(torch_device, settings)
-        self.lazy = bridge("utils.internal").is_lazy()
+        self.lazy: bool = bridge("utils.internal").is_lazy()
         self._attention: Attention | None = None
         self._graphs: dict[nn.Module, Forward] = {}
         self._said_why_no_graphs = False

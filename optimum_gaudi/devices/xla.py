@@ -33,7 +33,7 @@ def start_spmd() -> None:
 
 
 class Xla(SpmdDevice):
-    compiles_per_shape = lazy = True
+    compiles_per_shape = True
 
     @property
     def count(self) -> int:

@@ -8,7 +8,7 @@ import torch
 import transformers as hf
 from tokenizers import Tokenizer, models
 
-from optimum_gaudi import get_fsdp_training_args
+from optimum_gaudi import GaudiTrainerMixin, get_fsdp_training_args
 
 from ..support.ranks import on_ranks
 from ..support.runs import assert_same_files, assert_same_run, result_of, train
@@ -77,9 +77,19 @@ def test_uneven_batches_compile_few_graphs(job):
     assert compilations <= 8
 
 
-def test_a_loss_that_reads_logits_is_packed_too(job, caplog):
-    run = job(label_smoothing_factor=0.1, max_steps=3)
-    assert_same_run(train(run.but(fsdp=True)), on_cpu(run))
+class OwnLoss(hf.Trainer):
+    def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
+        return super().compute_loss(model, inputs, return_outputs, num_items_in_batch)
+
+
+class MixedOwnLoss(GaudiTrainerMixin, OwnLoss):
+    pass
+
+
+@pytest.mark.parametrize("own_loss", [False, True])
+def test_a_loss_that_reads_logits_is_packed_too(job, caplog, own_loss):
+    run = job(max_steps=3, **{"per_device_train_batch_size": 8} if own_loss else {"label_smoothing_factor": 0.1})
+    assert_same_run(train(run.but(fsdp=True), trainer_class=MixedOwnLoss if own_loss else None), on_cpu(run))
     assert "shape_buckets, skip_padding." in caplog.text and "leaves a batch" not in caplog.text
 
 
