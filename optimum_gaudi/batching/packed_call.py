@@ -12,6 +12,7 @@ from transformers import PreTrainedModel
 from ..forwards import Forward
 from ..layouts.base import Layout
 from ..tensors import compute_dtype
+from .block_mask import with_blocks
 from .buckets import IGNORED, Batch, map_outputs
 from .calls import Call, HostCopies, UnsuitableError, setting, tensors_of
 from .known import Code, find_foreign
@@ -28,6 +29,7 @@ _FLAGS = ("output_hidden_states", "return_dict", "labels", "shift_labels")  # so
 class Plan(NamedTuple):
     arrangement: Arrangement
     real: torch.Tensor  # the attention mask, on the host
+    keeps_padding: bool  # whether some example has padded positions
     embeds_first: bool = False  # whether the embedding and its hooks get the caller's own tokens
 
 
@@ -61,7 +63,7 @@ class Packer:
             raise UnsuitableError("this model gives other results after left padding")
         if padded and real.shape[1] > self.limits.window:
             raise UnsuitableError(f"padding is read, and rows are wider than the window of {self.limits.window}")
-        return Plan(self.planner.arrange(examples, len(real), padded), real)
+        return Plan(self.planner.arrange(examples, len(real), padded), real, padded)
 
     def _needed(self, batch: Batch, real: torch.Tensor, only_labels: bool) -> torch.Tensor:
         needed = real.clone()
@@ -128,7 +130,11 @@ class Packer:
         if not plan.arrangement.masked:
             return packing, packed | {"attention_mask": torch.ones_like(packing.source)}
         dtype = compute_dtype(packing.source, self.decoder.dtype)
-        return packing, packed | {"attention_mask": packed_mask(packing.allowed(), dtype, self.decoder, device)}
+        mask = packed_mask(packing.allowed(), dtype, self.decoder, device)
+        any_shape_will_do = not (self.planner.buckets or device.compiles_per_shape or device.settings.torch_compile)
+        if any_shape_will_do and not plan.keeps_padding:
+            mask = with_blocks(mask, plan.arrangement.lengths())
+        return packing, packed | {"attention_mask": mask}
 
     @contextmanager
     def _embedding_first(self, input_ids: torch.Tensor, packing: Packing) -> Iterator[None]:

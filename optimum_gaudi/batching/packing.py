@@ -37,6 +37,11 @@ class Arrangement:
     def positions(self) -> int:
         return len(self.rows) * self.width
 
+    def lengths(self) -> list[int]:
+        """Of each example and each row's filler, row after row."""
+        rows = ([example.length for example in row] for row in self.rows)
+        return [length for row in rows for length in (*row, self.width - sum(row)) if length]
+
 
 @dataclass(frozen=True)
 class Planner:

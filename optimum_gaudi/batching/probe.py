@@ -62,7 +62,8 @@ class Probe:
         narrow = any(weight.is_floating_point() and weight.element_size() < 4 for weight in model.parameters())
         self._widens = narrow or mixed_precision
         self.torch_device = layout.device.torch_device
-        self.random_state_after: list[torch.Tensor] = []  # these three tell of the last run
+        self.returned: object = None  # these four tell of the last run
+        self.random_state_after: list[torch.Tensor] = []
         self.drew_random_numbers = self.changed_buffers = False
 
     @contextmanager
@@ -106,7 +107,7 @@ class Probe:
         def guarded(*_: object, **__: object) -> object:
             try:  # inside the sharding engine's hooks, which must run to their end
                 with torch.autocast(self.torch_device.type, enabled=False), class_forward(site):
-                    map_outputs((site.forward if site is self.model else site)(**inputs), keep)
+                    self.returned = map_outputs((site.forward if site is self.model else site)(**inputs), keep)
             except Exception as error:
                 raised = f"the model raised {type(error).__name__}: {str(error).partition(chr(10))[0][:80]}"
                 failure.append(f"{refusal} ({raised})" if refusal else raised)

@@ -43,6 +43,7 @@ class PackingRules:
     counts_real_tokens: bool  # whether a token's position is the number of real ones before it, or else its column
     after_left_padding: bool
     keeps_padding: bool  # whether a padded position that is kept gets stock's output
+    sample_output: object = None  # what the decoder returned for `sample`
 
     def position_ids(self, real: torch.Tensor) -> torch.Tensor:
         return ((real if self.counts_real_tokens else torch.ones_like(real)).cumsum(1) - 1).clamp(min=0)
@@ -82,7 +83,7 @@ def prove_packing(probe: Probe, decoder: PreTrainedModel, other_dropout_is_fine:
         first, second = probe.run(decoder, call, "it does not take a packed row's mask and positions")[HIDDEN].split(1)
         return packing.unpack(first), packing.unpack(second)
 
-    expected, drawn = plain(), probe.random_state_after
+    expected, drawn, returned = plain(), probe.random_state_after, probe.returned
     found, disturbed = packed(counts_real_tokens=False)
     right, left = real & (torch.arange(3) < 2)[:, None], real & (torch.arange(3) == 2)[:, None]
     # LayerDrop draws one number for each layer, whatever the shapes.
@@ -96,7 +97,8 @@ def prove_packing(probe: Probe, decoder: PreTrainedModel, other_dropout_is_fine:
     if counts := not on_all_ranks(same(expected[left], found[left])):
         found = packed(counts_real_tokens=True)[0]
     after_left = on_all_ranks(same(expected[left], found[left]))
-    return PackingRules(counts, after_left, on_all_ranks(after_left and same(expected[1:, 2], found[1:, 2])))
+    keeps_padding = on_all_ranks(after_left and same(expected[1:, 2], found[1:, 2]))
+    return PackingRules(counts, after_left, keeps_padding, returned)
 
 
 def prove_head(probe: Probe, model: PreTrainedModel) -> tuple[nn.Linear, LogitRule]:
@@ -107,7 +109,7 @@ def prove_head(probe: Probe, model: PreTrainedModel) -> tuple[nn.Linear, LogitRu
         head = head.modules_to_save[head.active_adapters[0]]
     plain_head = type(head) is nn.Linear and not replaced_forward(head) and head.out_features > 3
     require(plain_head, "its head is not a plain linear layer")
-    batch = {key: value[1:2, :3] for key, value in sample(model).items()}
+    batch = sample(model)
     batch["labels"] = batch["input_ids"].masked_fill(batch["attention_mask"] == 0, IGNORED)
 
     # Known logits in, and what reaches the loss out. The NaN shows any other use of them.

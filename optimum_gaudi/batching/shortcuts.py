@@ -1,8 +1,11 @@
 """Decides at start-up which shortcuts the model allows."""
 
+from contextlib import ExitStack
+
 from torch import nn
 from transformers import PreTrainedModel
 
+from ..forwards import temporary_forward
 from ..layouts.base import Layout
 from ..settings import BatchSettings
 from ..structure import find_decoder, pretrained_model
@@ -110,7 +113,9 @@ class Shortcuts:
         require(not replaced, "HPU graphs for training and Liger kernels run the head themselves")
         if not on_all_ranks(all(found.masks_padding for found in self._logit_readers(code))):
             return None  # it would be of no use, and would show them made-up logits
-        with self.probe.running(True, silenced=foreign):
+        with self.probe.running(True, silenced=foreign), ExitStack() as stack:
+            if packer := self.packer:  # its probe has run the decoder on the same rows
+                stack.enter_context(temporary_forward(decoder, lambda *_, **__: packer.rules.sample_output))
             self.probe.train(False, decoder)  # foreign code in it may count its training passes
             return inner, *prove_head(self.probe, inner)
 

@@ -11,6 +11,8 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 from torch import nn
 
 from optimum_gaudi import GaudiArgumentsMixin, GaudiTrainerMixin
+from optimum_gaudi.batching import packed_call
+from optimum_gaudi.batching.block_mask import BlockMask, with_blocks
 
 from ..support.marks import sim, slow
 from ..support.models import collate, examples
@@ -74,6 +76,16 @@ def test_stocks_other_losses_are_packed_from_the_start(job, args, keywords):
     assert ours.positions < 1.2 * REAL_TOKENS < 0.85 * stock.positions
     buckets = assert_same_update(job(**args), ours={"shape_buckets": [24]}, **keywords)[0]
     assert {width for _, width in buckets.shapes} == {24}
+
+
+@pytest.mark.host
+@pytest.mark.parametrize(("kind", "checkpointing"), [("llama", False), ("llama", True), ("gpt2", True)])
+def test_long_examples_that_share_a_row_attend_one_by_one(job, kind, checkpointing, monkeypatch):
+    tokens = [[3 + at * length % 90 for at in range(length)] for length in (150, 40, 45, 50, 70, 60) * 4]
+    run, split = job(kind, activation_checkpointing=checkpointing, learning_rate=0.05), []
+    monkeypatch.setattr(packed_call, "with_blocks", lambda *given: split.append(with_blocks(*given)) or split[-1])
+    assert_same_update(run, train_dataset=[{"input_ids": row, "labels": row} for row in tokens])
+    assert [type(mask) for mask in split] == [BlockMask] * 4
 
 
 @pytest.mark.parametrize("side", ["left", "right"])
