@@ -170,8 +170,7 @@ def prove_padding(probe: Probe, site: nn.Module, batch: Batch, whole: Extent, li
             if left not in plain:
                 plain[left] = _run_without_dropout(probe, site, variant)
             if rows and labels is None and any(not output.ndim for output in plain[left].values()):
-                reason = UnprovenError("its loss has no labels by which to leave out a filler row")
-                break
+                break  # a loss, and no labels by which to leave a filler row out of it
             try:
                 outputs = _try_padding(probe, site, variant, plain[left], extent, growth, training)
                 return Padding(site, frozenset(batch), rows, lengths, left or not lengths, outputs)
