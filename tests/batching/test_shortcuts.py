@@ -164,8 +164,9 @@ def test_a_loss_over_positions_is_not_padded(job, caplog):
         )
 
     def run(stock, **args):
+        folder = job("bert").folder  # first, as saving the model draws random numbers
         torch.manual_seed(0)
-        model = hf.AutoModelForQuestionAnswering.from_pretrained(job("bert").folder)
+        model = hf.AutoModelForQuestionAnswering.from_pretrained(folder)
         return train(job("bert", remove_unused_columns=False, **args), stock, model=model, data_collator=spans)
 
     expected = run(stock=True)
