@@ -151,7 +151,7 @@ class Padder:
         return padding.trim(outputs, padded.old, padded.new)
 
     def _end_graph(self) -> None:
-        """Keeps the caller's shapes out of a lazy device's graph of the model. A backward pass cannot be cut so."""
+        """Keeps the caller's shapes out of a lazy device's graph of the model, if no backward pass follows."""
         if not torch.is_grad_enabled():
             self.layout.device.mark_step()
 
