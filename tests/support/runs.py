@@ -70,8 +70,16 @@ class Job:
     def weights_file(self):
         return "adapter_model.safetensors" if self.lora else "model.safetensors"
 
+    @property
+    def task(self):
+        return KINDS[self.kind][3]
+
+    @property
+    def is_seq2seq(self):
+        return self.task in ("seq2seq", "speech")
+
     def arguments(self, stock=False):
-        if self.kind == "t5":
+        if self.is_seq2seq:
             kind = hf.Seq2SeqTrainingArguments if stock else GaudiSeq2SeqTrainingArguments
         else:
             kind = hf.TrainingArguments if stock else GaudiTrainingArguments
@@ -79,6 +87,8 @@ class Job:
         batch = GLOBAL_BATCH // max(replicas, 1)
         settings = DEFAULTS | {"per_device_train_batch_size": batch, "per_device_eval_batch_size": batch}
         settings |= {"use_cpu": True} if stock else {}
+        if self.task == "image-text":  # the order of the rows decides which ranks see an image
+            settings["train_sampling_strategy"] = "sequential"
         settings |= self.args
         return kind(settings.pop("output_dir", None) or tempfile.mkdtemp(), **settings)
 
@@ -95,10 +105,10 @@ class Job:
 
     def trainer(self, stock=False, model=None, trainer_class=None, args=None, **keywords):
         args = args or self.arguments(stock)
-        if self.kind == "t5":
+        if self.is_seq2seq:
             trainer_class = trainer_class or (hf.Seq2SeqTrainer if stock else GaudiSeq2SeqTrainer)
         trainer_class = trainer_class or (hf.Trainer if stock else GaudiTrainer)
-        data = examples(KINDS[self.kind][3])
+        data = examples(self.task)
         keywords = {"train_dataset": data, "eval_dataset": data[:12], "data_collator": collate} | keywords
         return trainer_class(model=model or self.model(stock), args=args, **keywords)
 
