@@ -15,6 +15,7 @@ from typing import cast
 
 import torch
 import torch.distributed as dist
+from accelerate.state import AcceleratorState
 from torch import nn
 from torch.distributed.fsdp import FullyShardedDataParallel, ShardingStrategy
 from transformers import PreTrainedConfig, PreTrainedModel, TrainingArguments
@@ -34,6 +35,7 @@ _GLOBAL_HOOKS = "_global_forward_pre_hooks _global_forward_hooks _global_backwar
 # For each upstream module, the names that it must still have, or use in its functions.
 NAMES = {
     "accelerate.accelerator": "_is_accelerate_prepared",
+    "accelerate.state": "_shared_state",
     "torch.distributed.distributed_c10d": "_get_default_store",
     "torch.distributed.fsdp._common_utils": "_fsdp_flattened _fsdp_wrapped_module",
     "torch.distributed.fsdp._init_utils": "_handle _HYBRID_SHARD_ZERO2",
@@ -129,6 +131,10 @@ def run_with_weights(module: nn.Module, inputs: torch.Tensor, **weights: torch.T
 
 def forget_accelerate(model: nn.Module) -> None:
     vars(model).pop("_is_accelerate_prepared", None)
+
+
+def forget_fsdp_plugin() -> None:
+    AcceleratorState._shared_state.pop("fsdp_plugin", None)
 
 
 def is_fsdp1_parameter(weight: torch.Tensor) -> bool:

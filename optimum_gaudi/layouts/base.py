@@ -69,6 +69,10 @@ class Layout(ABC):
     def adamw(self, stock: OptimizerChoice, parameters: list[nn.Parameter]) -> OptimizerChoice:
         return self.device.adamw(stock, parameters, whole=False)
 
+    def build_optimizer(self, model: nn.Module, create: Callable[[], Optimizer]) -> Optimizer:
+        """`create` is the user's or stock's code, which should see the model as it was built."""
+        return create()
+
     def check_optimizer(self, optimizer: Optimizer) -> None:
         """Refuse an optimizer that would go wrong on this layout's parameters."""
 

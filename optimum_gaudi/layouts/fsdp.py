@@ -3,7 +3,6 @@
 We shard the model ourselves. accelerate 1.16's FSDP falls back to DDP on CPU ranks, and reads weights on every rank.
 """
 
-import re
 from abc import abstractmethod
 from collections import Counter
 from collections.abc import Callable
@@ -25,10 +24,9 @@ from ..settings.fsdp import FsdpOptions
 from ..structure import pretrained_model, unique_tensors
 from .base import Gather, Layout
 from .mesh import build_mesh, gather_once_per_copy, position
+from .optimizers import require_elementwise
 from .pieces import Piece, local
 from .wrapping import find_units
-
-_NEED_WHOLE_MATRICES = re.compile("adafactor|apollo|galore|lamb$|lars$|lomo|muon|shampoo|soap", re.IGNORECASE)
 
 
 class Fsdp(Layout):
@@ -110,12 +108,13 @@ class Fsdp(Layout):
             )
 
     def check_optimizer(self, optimizer: Optimizer) -> None:
-        kind = type(getattr(optimizer, "optimizer", optimizer))
-        if _NEED_WHOLE_MATRICES.search(f"{kind.__module__}.{kind.__name__}"):
+        held = (parameter for group in optimizer.param_groups for parameter in group["params"])
+        if not set(self.parameters.values()).issuperset(held):
             raise ValueError(
-                f"{kind.__name__} does not go with fsdp: it works on whole matrices, and each rank holds a piece. "
-                "Use an element-wise optimizer such as adamw_torch, or train without fsdp."
+                f"This {type(optimizer).__name__} holds parameters that are not the sharded model's, so fsdp would "
+                "not train them. Build it in `create_optimizer` from `self.model`, or train without fsdp."
             )
+        require_elementwise(optimizer, f"FSDP{self.options.version}")
 
     def gather_metrics(self, accelerator: Accelerator, stock: Gather) -> Gather:
         return partial(gather_once_per_copy, accelerator, self.tp_size) if self.tp_size > 1 else stock

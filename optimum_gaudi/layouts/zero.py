@@ -6,6 +6,7 @@ import torch
 from accelerate import Accelerator
 from accelerate.utils import DeepSpeedPlugin
 from torch import nn
+from torch.optim import Optimizer
 
 from .. import ranks
 from ..devices.base import Device
@@ -15,6 +16,7 @@ from ..loading.transfer import agree_on_model, warn_of_private_copies
 from ..settings import LayoutSettings
 from ..structure import find_blocks, unique_tensors
 from .base import Layout
+from .optimizers import require_elementwise
 from .pieces import local
 
 
@@ -82,6 +84,10 @@ class Zero(Layout):
         config = self.plugin.hf_ds_config
         formats = {"bf16": torch.bfloat16, "fp16": torch.float16}
         return next((dtype for name, dtype in formats.items() if config.is_true(f"{name}.enabled")), torch.float32)
+
+    def check_optimizer(self, optimizer: Optimizer) -> None:
+        if self.plugin.zero_stage:
+            require_elementwise(optimizer, f"ZeRO-{self.plugin.zero_stage}")
 
     def after_optimizer(self, parameters: list[nn.Parameter], max_norm: float) -> None:
         """DeepSpeed keeps fp32 copies of its own, so weights of 16 bits need no warning."""

@@ -58,17 +58,40 @@ def shown_as(declared: F, stock: type[Trainer]) -> Callable[[Callable[..., None]
     return decorate
 
 
-def take_gaudi_config(positional: tuple[Any, ...], keywords: dict[str, Any]) -> tuple[Any, tuple[Any, ...]]:
-    """The Gaudi config, and the positional arguments in Trainer's order. Old keywords are translated in place."""
-    if (tokenizer := keywords.pop("tokenizer", None)) is not None:
-        if keywords.get("processing_class") not in (None, tokenizer):
+def classes_below(trainer: object, mixin: type) -> tuple[type, ...]:
+    order = type(trainer).__mro__
+    return order[order.index(mixin) + 1 :]
+
+
+def take_gaudi_config(
+    below: tuple[type, ...], positional: tuple[Any, ...], keywords: dict[str, Any]
+) -> tuple[Any, tuple[Any, ...]]:
+    """The Gaudi config, and the positional arguments for the classes `below` the mixin. What they declare is theirs.
+
+    Old keywords are translated in place.
+    """
+    signatures = [inspect.signature(vars(kind)["__init__"]) for kind in below if "__init__" in vars(kind)]
+    theirs = any("tokenizer" in signature.parameters for signature in signatures)
+    if not theirs and (old := keywords.pop("tokenizer", None)) is not None:
+        if keywords.get("processing_class") not in (None, old):
             raise ValueError("tokenizer is the old name of processing_class, and both were given. Keep one.")
-        keywords["processing_class"] = tokenizer
+        keywords["processing_class"] = old
     if len(positional) > 1:
+        second = positional[1]
         args_come_later = "args" in keywords or any(isinstance(value, TrainingArguments) for value in positional[2:3])
-        if args_come_later or isinstance(positional[1], GaudiConfig | str | os.PathLike):
-            return positional[1], (positional[0], *positional[2:])
+        old_order = isinstance(second, str | os.PathLike) or (args_come_later and isinstance(second, dict | None))
+        if isinstance(second, GaudiConfig) or (old_order and _takes_args_second(signatures)):
+            return second, (positional[0], *positional[2:])
     return keywords.pop("gaudi_config", None), positional
+
+
+def _takes_args_second(signatures: list[inspect.Signature]) -> bool:
+    """Asks the first constructor that does not just pass its positional arguments on."""
+    for signature in signatures:
+        names = [p.name for p in signature.parameters.values() if p.kind <= p.POSITIONAL_OR_KEYWORD][1:]
+        if names and names != ["model"]:
+            return names[1:2] == ["args"]
+    return False
 
 
 def resolve_gaudi_config(given: ConfigSource, name: str | None) -> GaudiConfig | None:
@@ -78,4 +101,11 @@ def resolve_gaudi_config(given: ConfigSource, name: str | None) -> GaudiConfig |
     source = name if given is None else given
     if isinstance(source, dict):
         return GaudiConfig(**source)
-    return GaudiConfig.from_pretrained(source) if isinstance(source, str | os.PathLike) else source
+    if isinstance(source, str | os.PathLike):
+        return GaudiConfig.from_pretrained(source)
+    if not isinstance(source, GaudiConfig | None):
+        raise TypeError(
+            f"gaudi_config is a {type(source).__name__}, which holds no Gaudi settings. Pass a GaudiConfig, a dict, a "
+            "path or a Hub name, or leave it out."
+        )
+    return source

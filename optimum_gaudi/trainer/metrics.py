@@ -1,7 +1,7 @@
 """What we add to stock's logs: rates, memory and the device's counters."""
 
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 
 import torch
@@ -12,11 +12,16 @@ from ..devices.base import Device
 from ..messages import warn_rank_zero
 
 _MEMORY_KEYS = ("memory_allocated (GB)", "max_memory_allocated (GB)", "total_memory_available (GB)")
+Objective = Callable[[dict[str, float]], float]
 
 
 def device_metrics(device: Device) -> dict[str, float]:
     gibibytes = (round(size / 2**30, 2) for size in device.memory())
     return dict(zip(_MEMORY_KEYS, gibibytes, strict=True)) | device.counters()
+
+
+def without_keys(keys: frozenset[str], objective: Objective, metrics: dict[str, float]) -> float:
+    return objective({key: value for key, value in metrics.items() if key not in keys})
 
 
 def count_tokens(batch: object) -> torch.Tensor | int:
@@ -38,6 +43,7 @@ class Throughput:
         self.warm = self.finished = False
         self.start, self.steps, self.samples = time.perf_counter(), 0, 0
         self.tokens: torch.Tensor | int = 0  # a tensor until a rate is asked for, so that no step waits for it
+        self.tokens_per_second = self.samples_per_second = 0.0  # of all ranks, at the latest `sum_over_ranks`
 
     def begin_step(self, batches: list[object]) -> None:
         # Restarting here, not after the last warm-up step, leaves a run that ends in warm-up its whole-run rates.
@@ -65,8 +71,13 @@ class Throughput:
     def _seconds(self) -> float:
         return max(time.perf_counter() - self.start, 1e-9)
 
+    def sum_over_ranks(self) -> None:
+        counts = ranks.all_gather_json("log", (int(self.tokens), self.samples))
+        rates = [round(sum(column) / self.tp_size / self._seconds(), 3) for column in zip(*counts, strict=True)]
+        self.tokens_per_second, self.samples_per_second = rates
+
     def rates(self, logs: dict[str, float], start_time: float | None) -> dict[str, float]:
-        """For the entry that stock is about to log. They are sums over all ranks, which must all call this."""
+        """For the entry that stock is about to log. One rank may ask alone."""
         if self.finished:
             return {}
         if "train_runtime" in logs:
@@ -75,11 +86,7 @@ class Throughput:
         return {} if start_time is None else self._token_rate("tokens_per_second")
 
     def _token_rate(self, key: str) -> dict[str, float]:
-        rate = self._rate(self.tokens)
-        return {key: rate} if rate else {}
-
-    def _rate(self, count: torch.Tensor | int) -> float:
-        return round(sum(ranks.all_gather_json("log", int(count))) / self.tp_size / self._seconds(), 3)
+        return {key: self.tokens_per_second} if self.tokens_per_second else {}
 
     def _final_rates(self) -> dict[str, float]:
         """What replaces stock Trainer's whole-run rates. The run time stays the true one."""
@@ -91,5 +98,5 @@ class Throughput:
         rates = self._token_rate("train_tokens_per_second")
         if self.warmup_steps or self.skip_pauses:
             rates["train_steps_per_second"] = round(self.steps / self._seconds(), 3)
-            rates["train_samples_per_second"] = self._rate(self.samples)
+            rates["train_samples_per_second"] = self.samples_per_second
         return rates

@@ -1,7 +1,7 @@
 """Every method of stock Trainer that we override. Each hands its work to the `Runtime` or one of its parts."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, nullcontext
 from functools import partial
 from pathlib import Path
@@ -11,14 +11,14 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader
-from transformers.trainer_utils import EvalLoopOutput, TrainOutput
+from transformers.trainer_utils import BestRun, EvalLoopOutput, TrainOutput, default_compute_objective
 
 from ..settings.gaudi_config import GaudiConfig
 from ..training_args import GaudiArgumentsMixin, add_gaudi_fields
 from . import upstream
 from .checkpointing import Checkpointer
-from .constructor import resolve_gaudi_config, take_gaudi_config
-from .metrics import device_metrics
+from .constructor import classes_below, resolve_gaudi_config, take_gaudi_config
+from .metrics import Objective, device_metrics, without_keys
 from .runtime import Prediction, Runtime, build_layout
 from .upstream import Count
 
@@ -45,9 +45,10 @@ class GaudiTrainerMixin(_Trainer):
 
     def __init__(self, *positional: Any, **keywords: Any) -> None:
         upstream.check_trainer()
-        self.gaudi_config, positional = take_gaudi_config(positional, keywords)
+        self.gaudi_config, positional = take_gaudi_config(classes_below(self, GaudiTrainerMixin), positional, keywords)
         with upstream.constructing(self):
             super().__init__(*positional, **keywords)
+        self._gaudi.constructed = True
         if self.args.enable_jit_checkpoint:
             self.add_callback(self._gaudi.preemption)
         self.add_callback(self._gaudi.events)
@@ -57,11 +58,14 @@ class GaudiTrainerMixin(_Trainer):
     @property
     def tokenizer(self) -> Any:
         """The old name of `processing_class`."""
-        return self.processing_class
+        return vars(self).get("tokenizer", self.processing_class)
 
     @tokenizer.setter
     def tokenizer(self, value: Any) -> None:
-        self.processing_class = value
+        if "tokenizer" not in vars(self) and hasattr(self, "_gaudi") and self._gaudi.constructed:
+            self.processing_class = value
+        else:  # another class's constructor keeps an attribute of its own by this name
+            vars(self)["tokenizer"] = value
 
     # Set-up
 
@@ -94,9 +98,7 @@ class GaudiTrainerMixin(_Trainer):
     def create_optimizer(self, *positional: Any, **keywords: Any) -> Optimizer:
         """As stock's, with the form of AdamW that suits the device."""
         with upstream.choosing_optimizer(self, self._gaudi.choose_optimizer(self)):
-            optimizer = super().create_optimizer(*positional, **keywords)
-        self._gaudi.layout.check_optimizer(optimizer)
-        return optimizer
+            return self._gaudi.build_optimizer(self, super().create_optimizer, *positional, **keywords)
 
     # Training
 
@@ -114,7 +116,8 @@ class GaudiTrainerMixin(_Trainer):
         self, max_steps: int, train_dataloader: Loader, resume_from_checkpoint: str | None
     ) -> tuple[nn.Module, Loader]:
         self._gaudi.before_optimizer(self)
-        model, loader = super()._prepare_for_training(max_steps, train_dataloader, resume_from_checkpoint)
+        with upstream.around_step(self, "create_optimizer", partial(self._gaudi.checked_optimizer, self)):
+            model, loader = super()._prepare_for_training(max_steps, train_dataloader, resume_from_checkpoint)
         self._gaudi.begin_training(self)
         if resume_from_checkpoint is not None:
             Checkpointer(self).load_shortcuts(Path(resume_from_checkpoint))
@@ -163,12 +166,30 @@ class GaudiTrainerMixin(_Trainer):
             super()._maybe_log_save_evaluate(*positional, **keywords)
         self._gaudi.preemption.exit_if_due()
 
+    def store_flos(self) -> None:
+        """Stock sums over the ranks here before it logs, so this is where we do."""
+        super().store_flos()
+        if run := self._gaudi.training:
+            run.throughput.sum_over_ranks()
+
     def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
-        """As stock's, with rates and memory added. During training, with a `start_time`, call it on every rank."""
+        """As stock's, with rates and memory added."""
         if run := self._gaudi.training:
             logs.update(run.throughput.rates(logs, start_time))
         logs.update(device_metrics(self._gaudi.device))
         super().log(logs, start_time)
+
+    def hyperparameter_search(  # type: ignore[override]
+        self,
+        hp_space: Callable[..., dict[str, float]] | None = None,
+        compute_objective: Objective | None = None,
+        *positional: Any,
+        **keywords: Any,
+    ) -> BestRun | list[BestRun]:
+        """As stock's. The objective gets stock's metrics, without the figures that `log` adds."""
+        ours = frozenset(device_metrics(self._gaudi.device))
+        objective = partial(without_keys, ours, compute_objective or default_compute_objective)
+        return super().hyperparameter_search(hp_space, objective, *positional, **keywords)
 
     # Evaluation
 

@@ -10,6 +10,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, cast
 
 from torch import nn
+from torch.optim import Optimizer
 from transformers import PreTrainedModel
 
 from .. import ranks
@@ -45,6 +46,7 @@ class Runtime:
         self.prepared: Prepared | None = None  # None until the first train, evaluate or predict
         self.batches: BatchPipeline | None = None  # likewise
         self.training: TrainingRun | None = None  # None outside `train`
+        self.constructed = False  # whether the constructors below the mixin have returned
 
     @property
     def device(self) -> Device:
@@ -78,6 +80,24 @@ class Runtime:
             stock = trainer.get_optimizer_cls_and_kwargs(args, cast(PreTrainedModel, trainer.model))
             return self.layout.adamw(stock, _trained(trainer.model))
         return chosen
+
+    def build_optimizer(
+        self, trainer: "GaudiTrainerMixin", create: Callable[..., Optimizer], *positional: object, **keywords: object
+    ) -> Optimizer:
+        def create_and_find() -> Optimizer:
+            created = create(*positional, **keywords)
+            return trainer.optimizer or created  # a subclass may only set the attribute
+
+        if self.layout.storage == "shards":  # sharding replaces the parameters, so it must come first
+            self.prepare(trainer)
+        return self.layout.build_optimizer(trainer.model, create_and_find)
+
+    def checked_optimizer(
+        self, trainer: "GaudiTrainerMixin", create: Callable[..., Optimizer], *positional: object, **keywords: object
+    ) -> Optimizer:
+        optimizer = self.build_optimizer(trainer, create, *positional, **keywords)
+        self.layout.check_optimizer(optimizer)
+        return optimizer
 
     def begin_training(self, trainer: "GaudiTrainerMixin") -> None:
         self.layout.after_optimizer(_trained(trainer.model), trainer.args.max_grad_norm)

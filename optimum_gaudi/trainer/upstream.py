@@ -87,7 +87,11 @@ def constructing(trainer: Trainer) -> Iterator[None]:
 
 
 def without_accelerate_fsdp() -> AbstractContextManager[None]:
-    """`accelerate launch` sets this variable, on which accelerate would shard the model a second time."""
+    """`accelerate launch` sets this variable, on which accelerate would shard the model a second time.
+
+    So would stock, if it found the plugin that an earlier trainer has left in accelerate's shared state.
+    """
+    internals.forget_fsdp_plugin()
     return environment("ACCELERATE_USE_FSDP", "false")
 
 
@@ -108,7 +112,7 @@ def choosing_optimizer(trainer: Trainer, choice: OptimizerChoice | None) -> Abst
 
 
 def around_step(trainer: Trainer, name: str, around: Callable[..., object]) -> AbstractContextManager[None]:
-    """Have stock's loop call `around(step, ...)` in place of its `training_step` or `prediction_step`.
+    """Have stock's loop call `around(step, ...)` in place of one of its methods, such as `training_step`.
 
     An override would not do: a subclass's own step lies outside it, and must get FP8 and the shortcuts too.
     """
