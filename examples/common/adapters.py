@@ -26,8 +26,7 @@ def layer_names(help: str) -> Any:
 
 
 @dataclass
-class AdapterArguments:
-    peft_type: str = HfArg(default="lora", help="The kind of adapter.", metadata={"choices": list(FLAGS)})
+class LoraArguments:
     lora_rank: int = HfArg(default=8, help="The rank of each adapter.")
     lora_alpha: float = HfArg(default=16, help="An adapter's output is scaled by alpha / rank.")
     lora_dropout: float = HfArg(
@@ -35,6 +34,17 @@ class AdapterArguments:
         help="Dropout on an adapter's input. Above 0, padding is skipped only with --skip_padding True or with "
         "shape buckets, because the random masks then differ from stock Trainer's.",
     )
+
+    def __post_init__(self) -> None:
+        if self.lora_rank < 1:
+            raise SystemExit(f"--lora_rank {self.lora_rank} is too small. Pass 1 or more.")
+        if not 0 <= self.lora_dropout < 1:
+            raise SystemExit(f"--lora_dropout {self.lora_dropout:g} is not a share. Pass 0 or more, below 1.")
+
+
+@dataclass
+class AdapterArguments(LoraArguments):
+    peft_type: str = HfArg(default="lora", help="The kind of adapter.", metadata={"choices": list(FLAGS)})
     lora_target_modules: list[str] | None = layer_names("Names of the layers to adapt, or all-linear")
     adalora_init_r: int = HfArg(default=12, help="The rank with which each AdaLoRA adapter starts.")
     adalora_target_r: int = HfArg(default=4, help="The average rank that is left at the end.")
@@ -51,6 +61,7 @@ class AdapterArguments:
     ln_target_modules: list[str] | None = layer_names("Names of the normalisation layers that ln_tuning trains")
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         if self.peft_type not in FLAGS:
             raise SystemExit(f"--peft_type {self.peft_type} is unknown. Choose from: {', '.join(FLAGS)}.")
         if not 0 < self.adalora_target_r < self.adalora_init_r:

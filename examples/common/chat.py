@@ -1,5 +1,7 @@
 """Write a conversation with the tokenizer's chat template, and find the assistant's tokens in it."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from jinja2 import TemplateError
@@ -8,10 +10,16 @@ from transformers import PreTrainedTokenizerBase
 MARKER = "\ue000answer\ue000"  # private-use characters, so no template holds it
 
 
-def encode_chat(messages: Any, tokenizer: PreTrainedTokenizerBase) -> tuple[list[int], list[bool]]:
-    """The tokens, and for each whether it is part of an assistant's answer or the token that ends one."""
+def encode_chat(
+    messages: Any, tokenizer: PreTrainedTokenizerBase, render: Callable[[list[dict[str, Any]]], str] | None = None
+) -> tuple[list[int], list[bool]]:
+    """The tokens, and for each whether it is part of an assistant's answer or the token that ends one.
+
+    `render` writes the turns in place of the tokenizer's template.
+    """
+    render = render or partial(rendered, tokenizer=tokenizer)
     turns = checked_turns(messages)
-    text = rendered(turns, tokenizer)
+    text = render(turns)
     encoded = tokenizer(text, add_special_tokens=False, return_offsets_mapping=True)
     ids, spans = encoded["input_ids"], encoded["offset_mapping"]
     chosen, special = [False] * len(ids), tokenizer.added_tokens_decoder
@@ -20,7 +28,7 @@ def encode_chat(messages: Any, tokenizer: PreTrainedTokenizerBase) -> tuple[list
             continue
         # Few templates mark their answers, and some write a turn differently when it is the last. So one answer is
         # swapped for a marker in the whole conversation, and the answer is what differs.
-        marked = rendered([*turns[:index], {**turn, "content": MARKER}, *turns[index + 1 :]], tokenizer)
+        marked = render([*turns[:index], {**turn, "content": MARKER}, *turns[index + 1 :]])
         before, marker, after = marked.partition(MARKER)
         if not marker:
             raise ValueError(f"the chat template leaves out turn {index + 1}")
