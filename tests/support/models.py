@@ -30,9 +30,11 @@ T5 |= {"dropout_rate": 0.0, "decoder_start_token_id": 0}
 IMAGE_TOKEN, PATCHES = VOCABULARY, 4
 TOWER = {"model_type": "clip_vision_model", "image_size": 8, "patch_size": 4, "hidden_size": 16}
 TOWER |= {"intermediate_size": 24, "num_hidden_layers": 2, "num_attention_heads": 2}
+READER = DECODER | {"model_type": "llama", "vocab_size": VOCABULARY + 1}
 # LLaVA reads the tower's last layer but one, so the last layer never gets a gradient.
-LLAVA = {"vision_config": TOWER, "text_config": DECODER | {"model_type": "llama", "vocab_size": VOCABULARY + 1}}
-LLAVA |= {"image_token_id": IMAGE_TOKEN, "image_seq_length": PATCHES}
+LLAVA = {"vision_config": TOWER, "text_config": READER, "image_token_id": IMAGE_TOKEN, "image_seq_length": PATCHES}
+# Stock's evaluation cannot collect the tower's outputs.
+LLAVA |= {"keys_to_ignore_at_inference": ["image_outputs", "image_hidden_states", "cache", "past_key_values"]}
 # Which rows have an image. Taken in order by two ranks, three rows each, a step has images on rank 0 only, then on
 # rank 1 only, then on neither, then on both.
 HAS_IMAGE = [mark == "x" for mark in "x.x... ....xx ...... xxx.x." if mark != " "]

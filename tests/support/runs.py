@@ -101,6 +101,10 @@ class Job:
             model = model_class.from_pretrained(self.folder, **options)
         else:
             model = optimum_gaudi.from_pretrained(model_class, self.folder, **options)
+        for module in model.modules() if self.kind == "qlora" else ():
+            # On some CPUs bitsandbytes repacks a weight at its first evaluation, for a kernel that cannot train.
+            if hasattr(module, "support_avx512bf16_for_cpu"):
+                module.support_avx512bf16_for_cpu = False
         return add_lora(model, **(self.lora if isinstance(self.lora, dict) else {})) if self.lora else model
 
     def trainer(self, stock=False, model=None, trainer_class=None, args=None, **keywords):
