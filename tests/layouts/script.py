@@ -32,7 +32,7 @@ ARGUMENTS = {
 }
 GENERATING = {"predict_with_generate": True, "generation_max_length": 5}
 WEIGHT_TOLERANCE, NUMBER_TOLERANCE = 5e-5, 1e-4
-CLOCKS = ("runtime", "per_second", "preparation_time")
+MEASURED = re.compile("runtime|per_second|preparation_time|memory")  # differs from one run to the next
 
 
 @dataclass
@@ -99,7 +99,7 @@ def number_differences(ours, theirs, where):
         for key in theirs:
             if key not in ours:
                 yield f"{where} lacks {key}"
-            elif not key.endswith(CLOCKS):
+            elif not MEASURED.search(key):
                 yield from number_differences(ours[key], theirs[key], f"{where}.{key}")
     elif isinstance(theirs, list):
         if len(ours) != len(theirs):
