@@ -7,6 +7,7 @@ from .arguments import DataArguments, logger
 from .read_file import folded, read_file
 
 UNLABELLED = -100  # the label that losses pass over
+NUMBER = "__row__"
 
 
 def find_column(rows: Dataset | IterableDataset, wanted: str, required: bool = True) -> str | None:
@@ -23,20 +24,36 @@ def find_column(rows: Dataset | IterableDataset, wanted: str, required: bool = T
 
 
 def load_splits(
-    data: DataArguments, args: TrainingArguments, *, dataset_name: str | None = None, config_name: str | None = None
+    data: DataArguments,
+    args: TrainingArguments,
+    *,
+    dataset_name: str | None = None,
+    config_name: str | None = None,
+    numbered: bool = False,
 ) -> dict[str, Dataset]:
     """Return `train` if the run trains, `validation` if it evaluates, and `test` if it predicts and there is one.
 
     `dataset_name` and `config_name` stand in for the flags. With --streaming, Hub splits are `IterableDataset`s.
+    `numbered` adds the column `NUMBER`, with each row's place before any were held out.
     """
     name, streaming = dataset_name or data.dataset_name, getattr(data, "streaming", False)
     if streaming and not name:
         logger.warning("--streaming has no effect: local files are read row by row into a cache on disk.")
     found = dict(load_dataset(name, config_name or data.dataset_config_name, streaming=streaming)) if name else {}
+    for split, flag in (("train", "train_split_name"), ("validation", "eval_split_name")):
+        if wanted := getattr(data, flag, None):
+            if not name or getattr(data, f"{split}_file"):
+                raise SystemExit(f"--{flag} {wanted} needs --dataset_name and no --{split}_file. Drop it.")
+            try:
+                found[split] = load_dataset(name, data.dataset_config_name, split=wanted)
+            except ValueError as error:
+                raise SystemExit(f"--{flag} {wanted}: {error}") from error
     files = {split: file for split in ("train", "validation", "test") if (file := getattr(data, f"{split}_file", None))}
     if data.encoding and all(file.lower().endswith(".parquet") for file in files.values()):
         logger.warning("--encoding has no effect: it applies to local text, CSV and JSON files.")
     found |= {split: read_file(file, data.encoding) for split, file in files.items()}
+    if numbered:
+        found = {split: rows.add_column(NUMBER, range(1, len(rows) + 1)) for split, rows in found.items()}
 
     if data.validation_split_percentage and "validation" in found:
         logger.warning("--validation_split_percentage has no effect: there is validation data already.")

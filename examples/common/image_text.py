@@ -7,6 +7,7 @@ from typing import Any, BinaryIO, NamedTuple
 
 import torch
 from datasets import Dataset
+from jinja2 import TemplateError
 from PIL import Image, ImageOps
 from transformers import ProcessorMixin, TrainingArguments
 from transformers.hf_argparser import HfArg
@@ -55,13 +56,14 @@ class Exchange(NamedTuple):
 
 def read_image(file: BinaryIO) -> Image.Image:
     """As a viewer shows it: upright, in 8-bit colour, and white where it is transparent."""
+    name = getattr(file, "name", "an embedded file")
     try:
         with file:
             image = ImageOps.exif_transpose(Image.open(file))
     except (OSError, SyntaxError, ValueError, Image.DecompressionBombError) as error:
-        raise BadRow(f"a file cannot be read as an image ({error}). Save it again as PNG or JPEG.") from error
+        raise BadRow(f"{name} cannot be read as an image ({error}). Save it again as PNG or JPEG.") from error
     if image.mode in ("I", "F"):
-        raise BadRow("an image has 32-bit values, of which white could be any. Save it with 8 or 16 bits.")
+        raise BadRow(f"{name} has 32-bit values, of which white could be any. Save it with 8 or 16 bits.")
     if image.mode.startswith("I;16"):  # `convert` would clip it to white
         image = image.convert("I").point(lambda value: value / 256)
     return Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA")).convert("RGB")
@@ -71,6 +73,8 @@ def read_exchange(folder: Path, answer: Any, image: Any, question: Any = None) -
     cells = image if isinstance(image, list) else [image]
     images = [read_image(open_cell(cell, folder)) for cell in cells if cell is not None and str(cell).strip()]
     answers = map(text_of, answer if isinstance(answer, list) else [answer])
+    if isinstance(question, dict) and "en" in question:  # DocVQA has each question in several languages
+        question = question["en"]
     exchange = Exchange(images, text_of(question), next(filter(None, answers), ""))
     if not exchange.answer:
         raise BadRow("the answer is empty, so there is nothing to learn. Write one, or remove the row.")
@@ -124,14 +128,15 @@ def load_exchanges(
 ) -> dict[str, MediaRows]:
     if data.max_seq_length is not None and not 0 < data.max_seq_length <= limit:
         raise SystemExit(f"--max_seq_length {data.max_seq_length} is outside what the model takes. Pass 1 to {limit}.")
-    room = data.max_seq_length or limit
+    room, image_token = data.max_seq_length or limit, str(getattr(processor, "image_token", None) or "")
 
     def has_images(row: Exchange) -> bool:
+        if image_token and image_token in row.question + row.answer:
+            raise BadRow(f"the text holds {image_token}, which the chat template writes for each image. Take it out.")
         try:
             tokens = collate([row], processor)["input_ids"].shape[1]
-        except ValueError as error:
-            cure = "Take any image token out of the text, or remove the row."
-            raise BadRow(f"the model's processor fails ({error}). {cure}") from error
+        except (ValueError, TemplateError) as error:
+            raise BadRow(f"the model's processor fails ({error}). Change or remove the row.") from error
         if tokens > room:
             cure = "Raise --max_seq_length" if tokens <= limit else "Shorten the text, or use fewer or smaller images"
             raise BadRow(f"the images and the text make {tokens} tokens, and there is room for {room}. {cure}.")

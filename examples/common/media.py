@@ -1,5 +1,6 @@
 """Tables whose rows name image or audio files. A file is checked once at the start, and read again for each batch."""
 
+import reprlib
 import unicodedata
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -12,7 +13,7 @@ from datasets import Dataset
 from transformers import AutoProcessor, ProcessorMixin, TrainingArguments
 
 from .arguments import DataArguments, ModelArguments
-from .data import load_splits
+from .data import NUMBER, load_splits
 from .models import hub_options
 from .reports import refuse_do_predict
 
@@ -37,11 +38,9 @@ class MediaRows(Sequence):
         return len(self.rows)
 
     def __getitem__(self, index: int) -> Any:
-        return self.read(Path(self.origin).expanduser().absolute().parent, *self.cells(index))
-
-    def cells(self, index: int) -> list[Any]:
         [row] = self.rows[index].to_pylist()
-        return [row[column] for column in self.columns]
+        origin = Path(self.origin).expanduser().absolute()
+        return self.read(origin if origin.is_dir() else origin.parent, *(row[column] for column in self.columns))
 
     def check(self, measure: Callable[[Any], Any], args: TrainingArguments) -> list[Any]:
         """`measure` of each row. The ranks share the work and all stop at a bad row, so call it on all of them."""
@@ -52,11 +51,13 @@ class MediaRows(Sequence):
             except BadRow as error:
                 faults.append((index, str(error)))
         if faults := sorted(gather_object(faults)):
-            # Rows may have been dropped or shuffled by now, so a row is known by its cells and not by a number.
             index, fault = faults[0]
-            shown = ", ".join(f"{cell!r:.70}" for cell in self.cells(index))
+            [row] = self.rows[index].to_pylist()
+            brief = reprlib.Repr()
+            brief.maxstring = 100
+            shown = ", ".join(brief.repr(row[column]) for column in self.columns)
             others = f" {len(faults) - 1} more of the {len(self)} rows have faults." * (len(faults) > 1)
-            raise SystemExit(f"{self.origin}: in the row ({shown}), {fault}{others}")
+            raise SystemExit(f"{self.origin}: row {row[NUMBER]} ({shown}): {fault}{others}")
         return [value for _, value in sorted(gather_object(values))]
 
     def select(self, indices: list[int]) -> "MediaRows":
@@ -68,10 +69,13 @@ def load_media(
 ) -> dict[str, MediaRows]:
     refuse_do_predict(args)
     with args.main_process_first(desc="reading the data"):
-        splits = load_splits(data, args)
+        splits = load_splits(data, args, numbered=True)
     origins = {"train": data.train_file or data.dataset_name}
     origins["validation"] = data.validation_file or origins["train"]
-    return {split: MediaRows(rows, columns_of(rows), read, origins[split]) for split, rows in splits.items()}
+    return {
+        split: MediaRows(rows, columns_of(rows.remove_columns(NUMBER)), read, origins[split])
+        for split, rows in splits.items()
+    }
 
 
 def open_cell(cell: Any, folder: Path) -> BinaryIO:

@@ -12,7 +12,7 @@ from transformers import PreTrainedConfig, TrainingArguments, WhisperProcessor
 from transformers.hf_argparser import HfArg
 
 from . import needs_extra
-from .arguments import DataArguments
+from .arguments import DataArguments, no_effect
 from .data import UNLABELLED, find_column
 from .media import BadRow, MediaRows, load_media, open_cell, text_of
 from .reports import report_rows
@@ -22,7 +22,7 @@ from .reports import report_rows
 class SpeechArguments(DataArguments):
     audio_column_name: str = HfArg(default="audio", help="The column of audio files: paths from the table's folder.")
     text_column_name: str = HfArg(default="text", help="The column of transcripts.")
-    do_lower_case: bool = HfArg(default=False, help="Put the transcripts in lower case.")
+    do_lower_case: bool = HfArg(default=True, help="Put the transcripts in lower case.")
     min_duration_in_seconds: float = HfArg(default=0, help="Leave out shorter clips.")
     max_duration_in_seconds: float | None = HfArg(
         default=None, help="Leave out longer clips. Default: a clip that is too long for the model stops the run."
@@ -30,6 +30,9 @@ class SpeechArguments(DataArguments):
     label_features_max_length: int | None = HfArg(
         default=None, help="Pad every transcript to this many tokens, not to its batch's longest."
     )
+    train_split_name: str | None = HfArg(default=None, help="The data set's split, such as train+validation.")
+    eval_split_name: str | None = HfArg(default=None, help="Its split to evaluate on. Default: validation.")
+    preprocessing_num_workers: int | None = no_effect("clips are read for each batch, by --dataloader_num_workers")
 
     def columns(self, rows: Dataset) -> list[str]:
         for flag in ("audio_column_name", "text_column_name"):

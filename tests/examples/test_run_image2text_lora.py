@@ -141,13 +141,14 @@ def test_images_are_read_as_a_viewer_shows_them(tmp_path, kind):
 @pytest.mark.parametrize(
     ("change", "more", "message"),
     [
-        ({"image": "gone.png"}, "", r"rows\.jsonl: in the row \('Red\.', 'gone\.png', .*no file at .*data.gone\.png"),
+        ({"image": "gone.png"}, "", r"rows\.jsonl: row 1 \('Red\.', 'gone\.png', .*no file at .*data.gone\.png"),
         ({"image": "train.jsonl"}, "", "cannot be read as an image"),
-        ({"image": "cut.png"}, "", "cannot be read as an image"),
+        ({"image": "cut.png"}, "", "cut.png cannot be read as an image"),
         ({"answer": " "}, "", "the answer is empty"),
         ({"image": None, "question": None}, "", "neither an image nor a question"),
-        ({"question": {"en": "Which?"}}, "", "is not text"),
-        ({"question": "<image> Which?"}, "", "Take any image token out"),
+        ({"question": {"de": "Welche?"}}, "", "is not text"),
+        ({"question": "<image> Which?"}, "", "the text holds <image>"),
+        ({"image": None, "question": "<image> Which?"}, "", "the text holds <image>"),
         ({"answer": "x" * 50}, "", "make 88 tokens, and there is room for 80. Shorten"),
         ({}, "--max_seq_length 30", "make 42 tokens, and there is room for 30. Raise --max_seq_length"),
         ({}, "--max_seq_length 81", "Pass 1 to 80"),
@@ -192,7 +193,10 @@ def test_other_tables_give_the_same_loss(run, table):
     assert run(f"--train_file {table.with_suffix('.csv')} {names}")["train_loss"] == wanted
 
     images = [{"bytes": (table.parent / row["image"]).read_bytes()} if row["image"] else None for row in ROWS]
-    columns = {"query": [row["question"] for row in ROWS], "answers": [[row["answer"], "Other."] for row in ROWS]}
+    columns = {
+        "query": [{"en": row["question"]} for row in ROWS],
+        "answers": [[row["answer"], "Other."] for row in ROWS],
+    }
     rows = Dataset.from_dict({"image": images, **columns}).cast_column("image", EmbeddedImage())
     rows.to_parquet(table.with_suffix(".parquet"))
     assert run(f"--train_file {table.with_suffix('.parquet')} --dataloader_num_workers 1")["train_loss"] == wanted

@@ -13,6 +13,7 @@ import torch
 import transformers as hf
 from common.media import open_cell
 from common.speech import read_audio
+from datasets import Audio, Dataset
 from safetensors.torch import load_file
 from tokenizers.pre_tokenizers import ByteLevel
 
@@ -102,7 +103,7 @@ def predictions(folder):
 
 @pytest.mark.parametrize("more", ["", pytest.param("--label_features_max_length 20", marks=slow)])
 def test_weights_loss_and_word_error_rate_are_stocks(run, whisper, tmp_path, more):
-    found = run(f"--do_train --predict_with_generate {more}")
+    found = run(f"--do_train --predict_with_generate --do_lower_case False {more}")
 
     processor = hf.AutoProcessor.from_pretrained(whisper, language="en", task="transcribe")
     sounds = [np.round(tones(text) * 2**15) / 2**15 for text in TEXTS]
@@ -162,7 +163,7 @@ def test_paths_as_windows_and_macs_write_them(tmp_path, monkeypatch, cell):
 @pytest.mark.parametrize(
     ("audio", "text", "message"),
     [
-        ("gone.wav", "low", r"rows\.jsonl: in the row \('gone\.wav', 'low'\), there is no file at .*data.gone\.wav"),
+        ("gone.wav", "low", r"rows\.jsonl: row 2 \('gone\.wav', 'low'\): there is no file at .*data.gone\.wav"),
         (None, "low", "None is not a file's path"),
         ("train.csv", "low", "cannot be read as audio"),
         ("nothing.wav", "low", "cannot be read as audio"),
@@ -194,6 +195,7 @@ def test_a_bad_row_stops_the_run_before_the_model_loads(run, table, monkeypatch,
         ("--language en --max_duration_in_seconds 2", "up to 1"),
         ("--language en --min_duration_in_seconds 0.9", "No validation clip lasts"),
         ("--language en --label_features_max_length 10", "Raise --label_features_max_length"),
+        ("--language en --eval_split_name test", "needs --dataset_name"),
         ("--language en --tokenizer_name other", "Drop it"),
     ],
 )
@@ -215,8 +217,36 @@ def test_a_missing_package_names_its_extra(run, monkeypatch, package):
 
 
 @slow
+def test_a_held_out_row_keeps_its_number(whisper, table, tmp_path):
+    (table.parent / "clips" / f"{TEXTS[2]}.wav").unlink()
+    flags = f"--model_name_or_path {whisper} --language en --output_dir {tmp_path} --use_cpu --do_train --do_eval"
+    with pytest.raises(SystemExit, match=r"train\.csv: row 3 "):
+        script.main(f"{flags} --train_file {table} --validation_split_percentage 50".split())
+
+
+@slow
+def test_a_data_set_with_embedded_clips_takes_optimum_habanas_flags(run, whisper, table, tmp_path, caplog):
+    wanted = run("--do_train")
+    (tmp_path / "set").mkdir()
+    for split, texts in {"train": TEXTS[:3], "validation": TEXTS[3:], "test": TEXTS}.items():
+        clips = [{"bytes": (table.parent / "clips" / f"{text}.wav").read_bytes(), "path": None} for text in texts]
+        rows = Dataset.from_dict({"audio": clips, "sentence": texts}).cast_column("audio", Audio())
+        rows.to_parquet(tmp_path / "set" / f"{split}.parquet")
+    flags = f"""--model_name_or_path {whisper} --dataset_name {tmp_path / "set"} --output_dir {tmp_path / "other"}
+        --language english --task transcribe --train_split_name train+validation --eval_split_name test
+        --preprocessing_num_workers 1 --max_duration_in_seconds 1 --text_column_name sentence --gradient_checkpointing
+        --freeze_feature_encoder False --overwrite_output_dir --do_train --do_eval --label_features_max_length 24
+        --dataloader_num_workers 1 --max_steps 2 --optim sgd --learning_rate 0.1 --use_cpu""".split()
+    script.main(flags)
+    assert results(tmp_path / "other")["eval_loss"] == pytest.approx(wanted["eval_loss"], rel=1e-5)
+    assert "--preprocessing_num_workers has no effect" in caplog.text
+    with pytest.raises(SystemExit, match="--eval_split_name dev: Unknown split"):
+        script.main([*flags, "--eval_split_name", "dev"])
+
+
+@slow
 def test_clips_are_chosen_by_duration_and_lower_cased(run, tmp_path, caplog):
-    run("--min_duration_in_seconds 0.3 --max_duration_in_seconds 0.6 --do_lower_case --predict_with_generate")
+    run("--min_duration_in_seconds 0.3 --max_duration_in_seconds 0.6 --predict_with_generate")
     rows = map(json.loads, (tmp_path / "out" / "eval_predictions.jsonl").read_text().splitlines())
     assert [row["reference"] for row in rows] == ["high middle", "middle top"]
     assert "4 rows give 2 clips; 2 left out for their duration" in caplog.text
