@@ -11,7 +11,7 @@ import transformers as hf
 
 from ..support.ranks import RanksFailed
 from ..support.runs import leaving_no_state
-from .script import WEIGHT_TOLERANCE, differences, differences_after_resuming, gist, learned, run_script
+from .script import SHORT_BATCHES, WEIGHT_TOLERANCE, differences, differences_after_resuming, gist, learned, run_script
 
 EXPERTS = ["mlp.experts.gate_up_proj", "mlp.experts.down_proj"]
 # kind: (its name in the docs, its LoRA)
@@ -79,11 +79,11 @@ class _Progress(hf.TrainerCallback):
         self.stepped = True
 
 
-def _run_or_refusal(job, folder, cell):
+def _run_or_refusal(job, folder, sizes, cell):
     """A refusal is returned as its message, so that the ranks live on for the next cell."""
     progress = _Progress()
     try:
-        return run_script(job, folder, callbacks=[progress])
+        return run_script(job, folder, sizes, callbacks=[progress])
     except ValueError as error:
         if progress.stepped or not advice(cell, str(error)):
             raise
@@ -108,16 +108,16 @@ def _crash(error):
 class Matrix:
     """Runs cells, given the `job` and `on_layout` fixtures or their like. Stock runs once for a row of the table."""
 
-    def __init__(self, job, on_layout, folder, deadline=DEADLINE):
+    def __init__(self, job, on_layout, folder, deadline=DEADLINE, sizes=SHORT_BATCHES):
         self.job, self.on_layout, self.folder, self.deadline = job, on_layout, folder, deadline
-        self.oracles = {}
+        self.sizes, self.oracles = sizes, {}
 
     def _new_folder(self):
         return Path(tempfile.mkdtemp(dir=self.folder))
 
     def _stock(self, job, resume=None):
         with leaving_no_state():
-            return run_script(job, self._new_folder(), stock=True, resume=resume)
+            return run_script(job, self._new_folder(), self.sizes, stock=True, resume=resume)
 
     def _oracle(self, job):
         if (key := repr(job)) not in self.oracles:
@@ -141,7 +141,7 @@ class Matrix:
     def _compare(self, cell, job, stock, stock_resumed):
         def on_ranks(function, *args, **kwargs):
             return self.on_layout(
-                cell.layout, function, job, self._new_folder(), *args, deadline=self.deadline, **kwargs
+                cell.layout, function, job, self._new_folder(), self.sizes, *args, deadline=self.deadline, **kwargs
             )
 
         unbroken = on_ranks(_run_or_refusal, cell)

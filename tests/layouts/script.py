@@ -14,9 +14,9 @@ from safetensors.torch import load_file
 
 from ..support.models import collate, examples
 
-# With six rows to a batch, an epoch ends on five, which two ranks cannot share evenly. Evaluation ends on one, which
-# leaves a rank with none.
-TRAINING_ROWS, EVALUATION_ROWS = 23, 7
+# Rows to train on, and to evaluate. With six to a batch, an epoch ends on five, which two ranks cannot share evenly.
+# Evaluation ends on one, which leaves a rank with none.
+SHORT_BATCHES, WHOLE_BATCHES = (23, 7), (24, 6)
 MIDDLE, END = 3, 6  # a resumed run starts within an epoch, takes the short batch, and goes on into the next epoch
 WIDTH = 24  # total_flos counts padding, which would otherwise depend on the rows that share a rank
 ARGUMENTS = {
@@ -52,8 +52,8 @@ class Run:
         return state
 
 
-def _rows(task):
-    rows = examples(task, TRAINING_ROWS)
+def _rows(task, count):
+    rows = examples(task, count)
     if task == "seq2seq":  # its usual labels all have one length
         return [row | {"labels": row["input_ids"][:0:-1]} for row in rows]
     return rows
@@ -75,12 +75,13 @@ def _metrics(output):
     return {"rows": len(labels), "labels": by_place(labels.clip(min=0)), "predictions": by_place(values)}
 
 
-def run_script(job, folder, stock=False, resume=None, callbacks=None):
-    job, rows = job.but(output_dir=str(folder), **ARGUMENTS | (GENERATING if job.is_seq2seq else {})), _rows(job.task)
+def run_script(job, folder, sizes, stock=False, resume=None, callbacks=None):
+    job = job.but(**ARGUMENTS | (GENERATING if job.is_seq2seq else {}) | job.args, output_dir=str(folder))
+    rows = _rows(job.task, sizes[0])
     trainer = job.trainer(
         stock,
         train_dataset=rows,
-        eval_dataset=rows[:EVALUATION_ROWS],
+        eval_dataset=rows[: sizes[1]],
         data_collator=partial(collate, width=WIDTH),
         compute_metrics=_metrics,
         callbacks=callbacks,

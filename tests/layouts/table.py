@@ -31,6 +31,7 @@ from .cells import (
     Matrix,
     advice,
 )
+from .script import SHORT_BATCHES, WHOLE_BATCHES
 
 PAGE = Path(__file__).parents[2] / "docs" / "sharding.md"
 START, END = "<!-- models and layouts: start -->", "<!-- models and layouts: end -->"
@@ -72,10 +73,10 @@ def entries_on(page):
     return entries
 
 
-def run(cells, deadline, verbose):
+def run(cells, deadline, sizes, verbose):
     with tempfile.TemporaryDirectory() as folder, closing(Launches(keep=True)) as launches:
         saved = cache(lambda kind: save_tiny(kind, Path(folder, kind)))
-        matrix = Matrix(lambda kind, lora: Job(kind, saved(kind), lora), launches.run, folder, deadline)
+        matrix = Matrix(lambda kind, lora: Job(kind, saved(kind), lora), launches.run, folder, deadline, sizes)
         outcomes = {}
         for cell in cells:
             start = time.monotonic()
@@ -86,18 +87,20 @@ def run(cells, deadline, verbose):
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__, epilog="With a filter, the page is left as it is.")
+    parser = argparse.ArgumentParser(description=__doc__, epilog="Only a run of the whole matrix writes it.")
     parser.add_argument("--kinds", nargs="+", choices=MODELS, default=MODELS)
     parser.add_argument("--modes", nargs="+", choices=MODES, default=MODES)
     parser.add_argument("--layouts", nargs="+", choices=COLUMNS, default=COLUMNS)
     parser.add_argument("--deadline", type=float, default=DEADLINE, help="seconds after which a run counts as hung")
     parser.add_argument("--verbose", action="store_true", help="print every difference, and whole tracebacks")
+    parser.add_argument("--whole-batches", action="store_true", help="see what differs even with no short batch")
     options = parser.parse_args()
     cells = [c for c in CELLS if c.kind in options.kinds and c.mode in options.modes and c.layout in options.layouts]
-    outcomes = run(cells, options.deadline, options.verbose)
+    sizes = WHOLE_BATCHES if options.whole_batches else SHORT_BATCHES
+    outcomes = run(cells, options.deadline, sizes, options.verbose)
     if failed := [cell for cell in cells if outcomes[cell].verdict in (DIFFERS, CRASHES)]:
         sys.exit(f"{len(failed)} of {len(cells)} cells differ or crash, so nothing was written.")
-    if cells != CELLS:
+    if cells != CELLS or options.whole_batches:
         return
     for cell, outcome in outcomes.items():
         if outcome.verdict == REFUSED and all(outcomes[c].verdict != EQUAL for c in advice(cell, outcome.detail)):

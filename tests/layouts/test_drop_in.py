@@ -8,6 +8,7 @@ import time
 import pytest
 
 from .cells import CELLS, CRASHES, DIFFERS, EQUAL, REFUSED, STOCK_CANNOT, Cell, Matrix, Outcome, advice
+from .script import WHOLE_BATCHES
 from .table import END, PAGE, START, entries_on, with_table
 
 # On the simulated HPU, kernels and buckets change the rounding, and bitsandbytes has no kernels.
@@ -31,18 +32,18 @@ def test_a_cell_equals_stock_or_is_refused_as_the_table_says(matrix, cell):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    ("change", "seen"),
-    [
+def test_a_run_that_is_a_little_off_differs(job, on_layout, tmp_path):
+    matrix, cell = Matrix(job, on_layout, tmp_path, sizes=WHOLE_BATCHES), Cell("llama", "full", "ddp")
+    assert matrix.run(cell) == Outcome(EQUAL)
+    for fault, seen in [
         ({"adam_beta1": 0.89}, "the saved weights differ"),
-        ({"dataloader_drop_last": True}, "eval_rows is 6, not 7"),
+        ({"weight_decay": 0.48}, "the saved weights differ"),
+        ({"include_num_input_tokens_seen": "all"}, "log[0].num_input_tokens_seen is 144, not"),
         ({"ignore_data_skip": True}, "after resuming, the weights differ"),
-    ],
-)
-def test_a_run_that_is_a_little_off_differs(matrix, change, seen):
-    outcome = matrix.run(Cell("llama", "full", "ddp"), **change)
-    assert outcome.verdict == DIFFERS
-    assert seen in outcome.detail
+    ]:
+        outcome = matrix.run(cell, **fault)
+        assert outcome.verdict == DIFFERS, fault
+        assert seen in outcome.detail
 
 
 def _hang(job):
