@@ -76,6 +76,7 @@ def main(argv: list[str] | None = None) -> None:
     def compute_metrics(output: EvalPrediction) -> dict[str, float]:
         ids = np.where(output.predictions == UNLABELLED, processor.tokenizer.pad_token_id, output.predictions)
         texts = [" ".join(text.split()) for text in processor.batch_decode(ids, skip_special_tokens=True)]
+        texts = [text.lower() for text in texts] if data.do_lower_case else texts
         pairs = zip(texts, transcripts["validation"], strict=True)
         save_predictions(args, [{"prediction": text, "reference": reference} for text, reference in pairs])
         return {"wer": jiwer.wer(transcripts["validation"], texts)}

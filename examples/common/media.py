@@ -72,10 +72,13 @@ def load_media(
         splits = load_splits(data, args, numbered=True)
     origins = {"train": data.train_file or data.dataset_name}
     origins["validation"] = data.validation_file or origins["train"]
-    return {
-        split: MediaRows(rows, columns_of(rows.remove_columns(NUMBER)), read, origins[split])
-        for split, rows in splits.items()
-    }
+    tables = {}
+    for split, rows in splits.items():
+        try:
+            tables[split] = MediaRows(rows, columns_of(rows.remove_columns(NUMBER)), read, origins[split])
+        except SystemExit as error:
+            raise SystemExit(f"{origins[split]}: {error}") from error
+    return tables
 
 
 def open_cell(cell: Any, folder: Path) -> BinaryIO:

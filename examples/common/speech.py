@@ -22,7 +22,7 @@ from .reports import report_rows
 class SpeechArguments(DataArguments):
     audio_column_name: str = HfArg(default="audio", help="The column of audio files: paths from the table's folder.")
     text_column_name: str = HfArg(default="text", help="The column of transcripts.")
-    do_lower_case: bool = HfArg(default=True, help="Put the transcripts in lower case.")
+    do_lower_case: bool = HfArg(default=True, help="Put the transcripts and the predictions in lower case.")
     min_duration_in_seconds: float = HfArg(default=0, help="Leave out shorter clips.")
     max_duration_in_seconds: float | None = HfArg(
         default=None, help="Leave out longer clips. Default: a clip that is too long for the model stops the run."

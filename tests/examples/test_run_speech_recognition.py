@@ -191,7 +191,7 @@ def test_a_bad_row_stops_the_run_before_the_model_loads(run, table, monkeypatch,
         ("", "multilingual.*Pass --language"),
         ("--language elvish", "--language elvish: Unsupported"),
         ("--language german", "no token for --language german"),
-        ("--language en --text_column_name sentence", "no `sentence`. Pass --text_column_name"),
+        ("--language en --text_column_name sentence", "train.csv: .* no `sentence`. Pass --text_column_name"),
         ("--language en --max_duration_in_seconds 2", "up to 1"),
         ("--language en --min_duration_in_seconds 0.9", "No validation clip lasts"),
         ("--language en --label_features_max_length 10", "Raise --label_features_max_length"),
@@ -249,6 +249,7 @@ def test_clips_are_chosen_by_duration_and_lower_cased(run, tmp_path, caplog):
     run("--min_duration_in_seconds 0.3 --max_duration_in_seconds 0.6 --predict_with_generate")
     rows = map(json.loads, (tmp_path / "out" / "eval_predictions.jsonl").read_text().splitlines())
     assert [row["reference"] for row in rows] == ["high middle", "middle top"]
+    assert all(text == text.lower() for text in predictions(tmp_path / "out"))
     assert "4 rows give 2 clips; 2 left out for their duration" in caplog.text
 
 
@@ -304,6 +305,7 @@ def test_a_bad_row_that_one_rank_finds_stops_both_with_one_message(flags, table)
 @slow
 @pytest.mark.parametrize("precision", [[], ["--bf16", "True"]], ids=["fp32", "bf16"])
 def test_whisper_tiny_improves_on_two_fsdp_ranks(tmp_path, precision):
+    """Run it with -s to see the figures. No clip that it is evaluated on is trained on."""
     texts = [" ".join(words) for words in permutations(PITCHES, 3)]
     held_out = write_table(tmp_path / "held_out.csv", texts[::7])
     train = write_table(tmp_path / "train.csv", [text for text in texts if text not in texts[::7]])
