@@ -7,7 +7,7 @@ from transformers import Seq2SeqTrainingArguments, TrainingArguments
 
 from . import internals, ranks
 from .settings.files import require_count
-from .settings.old_flags import OldArguments
+from .settings.old_flags import OldArguments, follow_assignment
 from .settings.resolve import after_connecting, before_connecting
 
 T = TypeVar("T")
@@ -96,6 +96,12 @@ class GaudiArgumentsMixin(_Arguments):
         before_connecting(self)
         super().__post_init__()
         after_connecting(self)
+
+    if not TYPE_CHECKING:  # with this method, mypy would let a mistyped field be set
+
+        def __setattr__(self, name: str, value: object) -> None:
+            follow_assignment(self, name, value)
+            super().__setattr__(name, value)
 
     def _process_fsdp_args(self) -> None:
         """The trainer shards the model itself, so accelerate gets no FSDP plugin."""

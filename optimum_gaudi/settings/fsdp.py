@@ -11,11 +11,13 @@ from .files import as_bool, read_settings, refuse_unknown, require_choice, requi
 
 # In the order of torch's numbers for them, from 1.
 _STRATEGIES = ("full_shard", "shard_grad_op", "no_shard", "hybrid_shard", "hybrid_shard_zero2")
+_HYBRIDS = {"true": "hybrid_shard", "false": "hybrid_shard_zero2"}
 _POLICIES = ("TRANSFORMER_BASED_WRAP", "SIZE_BASED_WRAP", "NO_WRAP")
 _VERSION_1_ONLY = ("backward_prefetch", "forward_prefetch", "limit_all_gathers")
 _ALWAYS_ON = ("sync_module_states", "use_orig_params")
 _OLD_NAMES = {"sharding_strategy": "reshard_after_forward", "offload_params": "cpu_offload"}
 _SWITCHES = ("activation_checkpointing", "cpu_offload", "cpu_ram_efficient_loading")
+_MEMORY_SAVERS = ("activation_checkpointing", "cpu_offload", "xla_fsdp_grad_ckpt")
 _WRAPPING = ("auto_wrap_policy", "min_num_params", "transformer_layer_cls_to_wrap")
 _XLA = ("xla", "xla_fsdp_grad_ckpt", "xla_fsdp_v2")
 _SETTINGS: tuple[str, ...] = ("reshard_after_forward", "state_dict_type", "version", *_SWITCHES, *_WRAPPING, *_XLA)
@@ -59,7 +61,7 @@ class FsdpOptions:
         require_choice(prefetch, "fsdp_config backward_prefetch", ("BACKWARD_PRE", "BACKWARD_POST", "NO_PREFETCH"))
         minimum = config.get("min_num_params", 0)
         require_count(minimum, "fsdp_config min_num_params", 0)
-        policy = config.get("auto_wrap_policy", "SIZE_BASED_WRAP" if minimum else "TRANSFORMER_BASED_WRAP")
+        policy = _wrap_policy(config)
         require_choice(policy, "fsdp_config auto_wrap_policy", _POLICIES)
         classes = config.get("transformer_layer_cls_to_wrap") or ()
         return cls(
@@ -85,34 +87,72 @@ def normalize_fsdp(fsdp: object, source: Source, prefers_version_1: bool = False
     """
     given = fsdp if isinstance(fsdp, list | tuple) else str(getattr(fsdp, "value", fsdp or "")).split()
     words = [str(getattr(word, "value", word)).lower() for word in given]
-    if not words and os.environ.get("ACCELERATE_USE_FSDP", "").lower() == "true":
-        words, source = ["true"], source or _exported_by_accelerate_launch()
+    exported = _exported_by_accelerate_launch()
+    if not words and exported is not None:
+        words, source = ["true"], source or exported
     if not words or words == ["false"]:
         if source:
             warn_rank_zero("fsdp_config has no effect while fsdp is off. Pass fsdp=True to shard the model.")
         return False, source
-    config = {key.removeprefix("fsdp_"): value for key, value in read_settings(source, "fsdp_config").items()}
-    if prefers_version_1 and ("auto_wrap" in words or config.keys() & {*_OLD_NAMES, *_VERSION_1_ONLY, *_ALWAYS_ON}):
+    settings = read_settings(source, "fsdp_config")
+    keys = {key.removeprefix("fsdp_") for key in settings}
+    config = _merge(words, settings)
+    if prefers_version_1 and ("auto_wrap" in words or keys & {*_OLD_NAMES, *_VERSION_1_ONLY, *_ALWAYS_ON}):
         config.setdefault("version", 1)
-    if str(config.get("sharding_strategy")) in ("1", "2", "3", "4", "5"):
-        config["sharding_strategy"] = _STRATEGIES[int(config["sharding_strategy"]) - 1]
-    for word in words:
-        require_choice(word, "fsdp", ("true", "auto_wrap", "offload", *_STRATEGIES))
-        if word in _STRATEGIES:
-            config.setdefault("reshard_after_forward", word)
-        elif word == "offload":
-            config.setdefault("cpu_offload", True)
-    for old in _OLD_NAMES.keys() & config.keys():
-        config.setdefault(_OLD_NAMES[old], config.pop(old))
-    if str(config.get("reshard_after_forward")).lower() == "no_shard":
-        warn_rank_zero("FSDP's no_shard strategy is plain data parallelism, so this run uses DDP.")
+    if unread := [key for key in exported or () if _OLD_NAMES.get(key, key) not in config]:
+        warn_rank_zero(
+            f"accelerate launch's FSDP settings {', '.join(unread)} have no effect, since the arguments set up FSDP "
+            "themselves. Put them in fsdp_config."
+        )
+    if _meaning(config.get("reshard_after_forward")) == "no_shard":
+        lost = [key for key in _MEMORY_SAVERS if _meaning(config.get(key)) == "true"]
+        without = f", without fsdp_config's {', '.join(lost)}" if lost else ""
+        warn_rank_zero(f"FSDP's no_shard strategy is plain data parallelism, so this run uses DDP{without}.")
         return False, None
     config.setdefault("cpu_ram_efficient_loading", True)
     _report_unneeded(config)
     return True, config
 
 
+def _merge(words: list[str], settings: dict[str, object]) -> dict[str, object]:
+    """One value for each setting. Of two that disagree, a key beats a word of `fsdp`, which beats an old key."""
+    new: list[tuple[str, object, str]] = []  # the key, the value, and how the user wrote it
+    old = new.copy()
+    for key, value in reversed(settings.items()):
+        name, label = key.removeprefix("fsdp_"), f"fsdp_config {key}={value!r}"
+        if name == "sharding_strategy" and str(value) in ("1", "2", "3", "4", "5"):
+            value = _STRATEGIES[int(str(value)) - 1]
+        (old if name in _OLD_NAMES else new).append((_OLD_NAMES.get(name, name), value, label))
+    for word in words:
+        require_choice(word, "fsdp", ("true", "auto_wrap", "offload", *_STRATEGIES))
+        if word in _STRATEGIES:
+            new.append(("reshard_after_forward", word, f"fsdp={word!r}"))
+        elif word == "offload":
+            new.append(("cpu_offload", True, f"fsdp={word!r}"))
+    config: dict[str, object] = {}
+    labels: dict[str, str] = {}
+    for name, value, label in new + old:
+        first, winner = config.setdefault(name, value), labels.setdefault(name, label)
+        if _meaning(value).startswith("hybrid_shard") and (hybrid := _HYBRIDS.get(str(first).lower())):
+            config[name] = hybrid  # a switch says when to reshard, and leaves open over which ranks
+        elif _meaning(value) != _meaning(first):
+            warn_rank_zero(f"{label} has no effect: {winner} sets the same thing, and wins. Keep one.")
+    return config
+
+
+def _meaning(value: object) -> str:
+    text = str(value).lower()
+    return {"full_shard": "true", "1": "true", "shard_grad_op": "false", "0": "false"}.get(text, text)
+
+
+def _wrap_policy(config: dict[str, object]) -> str:
+    return str(config.get("auto_wrap_policy", _POLICIES[1] if config.get("min_num_params") else _POLICIES[0]))
+
+
 def _report_unneeded(config: dict[str, object]) -> None:
+    for key, policy in (("transformer_layer_cls_to_wrap", _POLICIES[0]), ("min_num_params", _POLICIES[1])):
+        if config.get(key) and (chosen := _wrap_policy(config)) != policy:
+            warn_rank_zero(f"fsdp_config {key} has no effect with {chosen}. Drop it, or set auto_wrap_policy={policy}.")
     if config.get("state_dict_type", "FULL_STATE_DICT") != "FULL_STATE_DICT":
         warn_rank_zero(
             "fsdp_config state_dict_type is not needed: weights are saved whole, and optimizer state in shards."
@@ -125,8 +165,13 @@ def _report_unneeded(config: dict[str, object]) -> None:
         )
 
 
-def _exported_by_accelerate_launch() -> dict[str, object]:
-    exported = {key: os.environ.get(f"FSDP_{key.upper()}") for key in (*_SETTINGS, "offload_params")}
+def _exported_by_accelerate_launch() -> dict[str, object] | None:
+    if os.environ.get("ACCELERATE_USE_FSDP", "").lower() != "true":
+        return None
+    exported = {key: os.environ.get(f"FSDP_{key.upper()}") for key in (*_SETTINGS, *_OLD_NAMES)}
     exported["transformer_layer_cls_to_wrap"] = os.environ.get("FSDP_TRANSFORMER_CLS_TO_WRAP")
-    minimum = {"min_num_params": int(float(exported["min_num_params"] or 0))}
-    return {key: value for key, value in {**exported, **minimum}.items() if value}
+    minimum = int(float(exported["min_num_params"] or 0)) if exported["auto_wrap_policy"] in (None, _POLICIES[1]) else 0
+    # The launcher exports its defaults too, and they must not win over what the user chose under the other key.
+    defaults = {"sharding_strategy": "FULL_SHARD", "reshard_after_forward": "true"}
+    found = {**exported, "min_num_params": minimum}
+    return {key: value for key, value in found.items() if value and value != defaults.get(key)}

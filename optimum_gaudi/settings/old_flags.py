@@ -1,5 +1,6 @@
 """Training arguments of optimum-habana and transformers 4. This table also generates docs/migration.md."""
 
+import copy
 import os
 from collections.abc import Callable
 from dataclasses import dataclass, field, make_dataclass
@@ -20,11 +21,16 @@ class Flag(Generic[T]):
     outcome: str
     apply: Callable[[TrainingArguments, T], None] | None = None  # takes the value; with none, the outcome is said
     refused: Callable[[T], bool] = lambda value: False
+    sets: str | None = None  # the field that goes back to its default if the flag is turned off again
+
+
+def _is_built(args: TrainingArguments) -> bool:
+    return "deepspeed_plugin" in vars(args)  # the last attribute that stock's set-up adds
 
 
 def _set(args: TrainingArguments, old: str, new: str, value: object) -> None:
     current = getattr(args, new)
-    if current not in (type(args).__dataclass_fields__[new].default, value):
+    if not _is_built(args) and current not in (type(args).__dataclass_fields__[new].default, value):
         raise ValueError(
             f"{old}={getattr(args, old)!r} is the old form of {new}, which is set to {current!r}. Keep one."
         )
@@ -32,11 +38,11 @@ def _set(args: TrainingArguments, old: str, new: str, value: object) -> None:
 
 
 def _renamed(old: str, kind: type[T], new: str) -> Flag[T]:
-    return Flag(old, kind, f"Becomes `{new}`.", lambda args, value: _set(args, old, new, value) if value else None)
+    return Flag(old, kind, f"Becomes `{new}`.", lambda args, to: _set(args, old, new, to) if to else None, sets=new)
 
 
 def _switch_for(old: str, new: str, choice: str) -> Flag[bool]:
-    return Flag(old, bool, f"Sets `{new}`.", lambda args, on: _set(args, old, new, choice) if on else None)
+    return Flag(old, bool, f"Sets `{new}`.", lambda args, on: _set(args, old, new, choice) if on else None, sets=new)
 
 
 def _exported(old: str, variable: str) -> Flag[str]:
@@ -45,7 +51,10 @@ def _exported(old: str, variable: str) -> Flag[str]:
 
 def _in_fsdp_config(old: str, kind: type[T]) -> Flag[T]:
     def apply(args: TrainingArguments, value: object) -> None:
-        args.fsdp_config = read_settings(args.fsdp_config, "fsdp_config") | {old.removeprefix("fsdp_"): value}
+        config, key = read_settings(args.fsdp_config, "fsdp_config"), old.removeprefix("fsdp_")
+        if (other := config.pop(old, config.get(key))) and other != value and not _is_built(args):
+            warn_rank_zero(f"fsdp_config {key}={other!r} has no effect: the argument {old}={value!r} wins. Keep one.")
+        args.fsdp_config = config | {key: value}
 
     return Flag(old, kind, "Goes into `fsdp_config`.", apply)
 
@@ -68,7 +77,7 @@ def _warmup_ratio(args: TrainingArguments, ratio: float) -> None:
         raise ValueError(f"warmup_ratio={ratio} is not a share of the run. Use 0 to 1, or warmup_steps for a count.")
     if args.warmup_steps >= 1:
         warn_rank_zero(f"warmup_ratio has no effect: warmup_steps={args.warmup_steps:g} wins, as it always did.")
-    elif ratio:
+    elif ratio or _is_built(args):
         _set(args, "warmup_ratio", "warmup_steps", min(ratio, 1 - 1e-9))  # 1 would mean one step
 
 
@@ -142,16 +151,42 @@ OldArguments = make_dataclass("OldArguments", map(_field, FLAGS))
 OldArguments.__module__ = __name__
 
 
+_BY_NAME = {flag.name: flag for flag in FLAGS}
+_FIXED = ("debug", "fsdp_config", "torch_compile_backend", "use_cpu", "use_hpu_graphs_for_inference")
+
+
+def _follow(args: TrainingArguments, flag: Flag[Any]) -> None:
+    if (value := getattr(args, flag.name)) is None:
+        return
+    if flag.refused(value):
+        raise ValueError(f"{flag.name}={value!r} cannot be used. {flag.outcome} Drop the option.")
+    if flag.apply is None:
+        warn_rank_zero(f"{flag.name} has no effect. {flag.outcome}")
+    else:
+        flag.apply(args, value)
+
+
+def follow_assignment(args: TrainingArguments, name: str, value: object) -> None:
+    """An old flag that is set on finished arguments sets its new form, as if that had been assigned."""
+    if (flag := _BY_NAME.get(name)) is None or not _is_built(args):
+        return
+    changed = copy.copy(args)  # so that a refusal leaves the arguments as they were
+    vars(changed)[name] = value
+    taken_back = flag.apply is not None and getattr(args, name) and (value is None or value is False)
+    if taken_back and flag.sets:
+        setattr(changed, flag.sets, type(args).__dataclass_fields__[flag.sets].default)
+    _follow(changed, flag)
+    if (taken_back and not flag.sets) or any(getattr(changed, key) != getattr(args, key) for key in _FIXED):
+        raise ValueError(
+            f"{name}={value!r} comes too late: its effect is settled when the arguments are built. Pass it to "
+            f"{type(args).__name__}(...) instead."
+        )
+    vars(args).update(vars(changed))
+
+
 def translate(args: TrainingArguments) -> None:
     for flag in FLAGS:
-        if (value := getattr(args, flag.name)) is None:
-            continue
-        if flag.refused(value):
-            raise ValueError(f"{flag.name}={value!r} cannot be used. {flag.outcome} Drop the option.")
-        if flag.apply is None:
-            warn_rank_zero(f"{flag.name} has no effect. {flag.outcome}")
-        else:
-            flag.apply(args, value)
+        _follow(args, flag)
     if isinstance(path := args.deepspeed, os.PathLike) or str(path).endswith(".json") or os.path.isfile(str(path)):
         args.deepspeed = read_settings(args.deepspeed, "deepspeed")
     # optimum-habana's commands leave precision to the DeepSpeed file, where stock insists that the flag agrees.

@@ -1,8 +1,10 @@
 import dataclasses
 import json
 import os
+from pathlib import Path
 
 import pytest
+import torch
 import transformers as hf
 
 from optimum_gaudi import GaudiTrainingArguments
@@ -69,6 +71,76 @@ def test_each_unneeded_flag_gets_one_line(caplog):
 def test_refusals(old, message):
     with pytest.raises(ValueError, match=message):
         GaudiTrainingArguments(**old)
+
+
+FIXED = {"no_cuda", "torchdynamo", "use_hpu_graphs"}
+
+
+@pytest.mark.host
+@pytest.mark.parametrize(("old", "new", "value"), [case for case in TRANSLATED if not case[0].keys() & FIXED])
+def test_set_after_construction(old, new, value):
+    args = GaudiTrainingArguments()
+    for name, given in old.items():
+        setattr(args, name, given)
+    assert getattr(args, new) == getattr(dataclasses.replace(args), new) == value
+
+
+@pytest.mark.host
+def test_the_latest_assignment_wins():
+    args = GaudiTrainingArguments(warmup_ratio=0.1, group_by_length=True, per_device_train_batch_size=2)
+    args.warmup_ratio, args.group_by_length, args.per_gpu_train_batch_size = 0.5, False, 3
+    assert (args.get_warmup_steps(100), args.train_sampling_strategy, args.train_batch_size) == (50, "random", 3)
+    args.warmup_ratio = 0.0
+    assert args.get_warmup_steps(100) == 0
+
+
+@pytest.mark.host
+@pytest.mark.parametrize(
+    ("name", "value", "message"),
+    [
+        ("no_cuda", True, "too late"),
+        ("torchdynamo", "eager", "too late"),
+        ("use_hpu_graphs", True, "too late"),
+        ("tpu_metrics_debug", True, "too late"),
+        ("fsdp_min_num_params", 9, "too late"),
+        ("include_inputs_for_metrics", False, "too late"),
+        ("save_safetensors", False, "cannot be used"),
+        ("warmup_ratio", 30, "is not a share"),
+    ],
+)
+def test_a_refused_assignment_changes_nothing(name, value, message):
+    args = GaudiTrainingArguments(include_inputs_for_metrics=True)
+    before = args.to_dict()
+    with pytest.raises(ValueError, match=f"{name}={value!r} .*{message}"):
+        setattr(args, name, value)
+    assert args.to_dict() == before
+
+
+@pytest.mark.host
+def test_stored_arguments_open_and_follow_assignments(caplog):
+    stored = Path(__file__).parents[1] / "checkpoints/released/ddp/checkpoint-3/training_args.bin"
+    args = torch.load(stored, weights_only=False)
+    args.warmup_steps = 0
+    args.warmup_ratio, args.overwrite_output_dir, args.no_cuda = 0.5, True, False
+    assert args.get_warmup_steps(100) == 50
+    assert "overwrite_output_dir has no effect" in caplog.text
+
+
+@pytest.mark.host
+@pytest.mark.parametrize("plain", [False, True], ids=["our arguments", "stock's arguments"])
+def test_a_search_over_an_old_flag(job, plain):
+    pytest.importorskip("optuna")
+    run, ratios, rates = job("module", max_steps=4, learning_rate=1.0), iter([0.25, 0.5]), []
+
+    class Rates(hf.TrainerCallback):
+        def on_step_end(self, args, state, control, lr_scheduler, **kwargs):
+            if state.global_step == 1:
+                rates.append(lr_scheduler.get_last_lr()[0])
+
+    trainer = run.trainer(args=run.arguments(stock=plain), callbacks=[Rates()])
+    trainer.model_init = lambda: run.model()
+    trainer.hyperparameter_search(lambda trial: {"warmup_ratio": next(ratios)}, n_trials=2, backend="optuna")
+    assert rates == [1.0, 0.5]
 
 
 def test_an_fsdp_file_of_optimum_habana(job, tmp_path):
