@@ -5,8 +5,8 @@ Most are plain attributes, so a rename upstream would fail in silence. `check_na
 
 import inspect
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager
-from functools import cache
+from contextlib import AbstractContextManager, contextmanager
+from functools import cache, partial
 from importlib.machinery import SourceFileLoader
 from importlib.metadata import version
 from pkgutil import resolve_name
@@ -17,7 +17,7 @@ import torch
 import torch.distributed as dist
 from accelerate.state import AcceleratorState
 from torch import nn
-from torch.distributed.fsdp import FullyShardedDataParallel, ShardingStrategy
+from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel, ShardingStrategy
 from transformers import PreTrainedConfig, PreTrainedModel, TrainingArguments
 
 from .overrides import environment, override
@@ -35,12 +35,17 @@ _GLOBAL_HOOKS = "_global_forward_pre_hooks _global_forward_hooks _global_backwar
 # For each upstream module, the names that it must still have, or use in its functions.
 NAMES = {
     "accelerate.accelerator": "_is_accelerate_prepared",
+    "accelerate.data_loader": "_iter_with_no_split _iter_with_split",
     "accelerate.state": "_shared_state",
     "torch.distributed.distributed_c10d": "_get_default_store",
     "torch.distributed.fsdp._common_utils": "_fsdp_flattened _fsdp_wrapped_module",
-    "torch.distributed.fsdp._init_utils": "_handle _HYBRID_SHARD_ZERO2",
+    "torch.distributed.fsdp._fully_shard._fsdp_param_group": "_unsharded_param fsdp_params post_backward sharded_param",
+    "torch.distributed.fsdp._fully_shard._fully_shard": "_get_fsdp_state",
+    "torch.distributed.fsdp._fully_shard._fsdp_state": "_lazy_init post_backward",
+    "torch.distributed.fsdp._init_utils": "_handle _is_root _HYBRID_SHARD_ZERO2",
     "torch.nn.modules.batchnorm": "_BatchNorm",
-    "torch.nn.modules.module": f"_modules _parameters {_HOOKS} {_GLOBAL_HOOKS}",
+    "torch.nn.modules.module": f"_call_impl _compiled_call_impl _modules _parameters {_HOOKS} {_GLOBAL_HOOKS}",
+    "torch.nn.parallel.distributed": "_ddp_params_and_buffers_to_ignore",
     "transformers.core_model_loading": "_weight_conversions",
     "transformers.distributed.fsdp": "_is_fsdp_managed_module",
     "transformers.integrations.hub_kernels": "_kernels_device",
@@ -106,6 +111,21 @@ def submodules(module: nn.Module) -> dict[str, nn.Module | None]:
     return module._modules
 
 
+def own_parameters(module: nn.Module) -> dict[str, torch.Tensor | None]:
+    """Likewise for its parameters. FSDP1 puts plain tensors there during a pass."""
+    return cast(dict[str, torch.Tensor | None], module._parameters)
+
+
+def intercept_calls(module: nn.Module, intercept: Callable[..., object]) -> None:
+    """Each call of the module goes to `intercept` ahead of its hooks, with the plain call before its arguments."""
+    vars(module)["_compiled_call_impl"] = partial(intercept, module._compiled_call_impl or module._call_impl)
+
+
+def hide_from_ddp(model: nn.Module, names: list[str]) -> None:
+    listed = getattr(model, "_ddp_params_and_buffers_to_ignore", ())
+    vars(model)["_ddp_params_and_buffers_to_ignore"] = list(dict.fromkeys([*listed, *names]))
+
+
 def hook_tables(module: nn.Module | None) -> list[dict[int, Callable[..., object]]]:
     """The module's hooks of each kind. For None, those on all modules."""
     if module is None:
@@ -129,6 +149,13 @@ def run_with_weights(module: nn.Module, inputs: torch.Tensor, **weights: torch.T
     return output if isinstance(output, torch.Tensor) else None
 
 
+@contextmanager
+def replace_dealing(shard: object, indices: Callable[[], Iterator[list[int]]]) -> Iterator[None]:
+    """Have a `BatchSamplerShard` give these batches. Whatever holds it, or asks it for its length, is unaffected."""
+    with override(shard, "_iter_with_no_split", indices), override(shard, "_iter_with_split", indices):
+        yield
+
+
 def forget_accelerate(model: nn.Module) -> None:
     vars(model).pop("_is_accelerate_prepared", None)
 
@@ -143,6 +170,33 @@ def is_fsdp1_parameter(weight: torch.Tensor) -> bool:
 
 def is_gathered(unit: FullyShardedDataParallel) -> bool:
     return unit._handle is not None and not unit._handle.is_sharded(unit._handle.flat_param)
+
+
+def free_gathered(unit: FullyShardedDataParallel) -> None:
+    """After a pass with no backward, FSDP1 keeps some units' whole weights, and uses them even if the pieces change."""
+    has_run = unit._is_root is not None
+    if has_run and unit._handle is not None and unit._handle.uses_sharded_strategy and not unit._handle.needs_unshard():
+        unit._handle.reshard(True)
+
+
+def make_root(model: FSDPModule) -> None:
+    """FSDP2 takes the first unit that runs for the root."""
+    model._get_fsdp_state()._lazy_init()
+
+
+def before_reducing(unit: FSDPModule, visit: Callable[[torch.Tensor, torch.Tensor], None]) -> None:
+    """Each time FSDP2 is about to reduce the unit's gradients, visit every parameter and its gathered twin."""
+    if (group := unit._get_fsdp_state()._fsdp_param_group) is None:
+        return
+    reduce = group.post_backward
+
+    def visit_and_reduce(*unused: object) -> None:
+        for parameter in group.fsdp_params:
+            if hasattr(parameter, "_unsharded_param") and parameter.unsharded_accumulated_grad is None:
+                visit(parameter.sharded_param, parameter._unsharded_param)
+        reduce(*unused)
+
+    vars(group)["post_backward"] = visit_and_reduce
 
 
 def is_zero3_parameter(weight: torch.Tensor) -> bool:
