@@ -2,7 +2,7 @@
 
 import re
 import tempfile
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -123,7 +123,11 @@ class Matrix:
         if (key := repr(job)) not in self.oracles:
             unbroken = self._stock(job)
             assert learned(job, unbroken) > 50 * WEIGHT_TOLERANCE, "stock learned too little to tell a wrong run"
-            self.oracles[key] = unbroken, self._stock(job, resume=unbroken)
+            # Stock's resume skips the weights that a model renames when it is saved, and from_pretrained does not.
+            resumed = self._stock(job if job.lora else replace(job, folder=unbroken.middle), resume=unbroken)
+            found = gist(differences_after_resuming(resumed, unbroken, tolerance=1e-6))
+            assert not found, f"stock's resumed run is no oracle: {found}"
+            self.oracles[key] = unbroken, resumed
         return self.oracles[key]
 
     def run(self, cell, **changes):

@@ -43,6 +43,10 @@ class Run:
     folder: Path
     weights_file: str
 
+    @property
+    def middle(self):
+        return str(self.folder / f"checkpoint-{MIDDLE}")
+
     def weights(self):
         return load_file(self.folder / "saved" / self.weights_file)
 
@@ -87,7 +91,7 @@ def run_script(job, folder, sizes, stock=False, resume=None, callbacks=None):
         callbacks=callbacks,
     )
     trainer.remove_callback(hf.PrinterCallback)
-    trainer.train(resume_from_checkpoint=resume and str(resume.folder / f"checkpoint-{MIDDLE}"))
+    trainer.train(resume_from_checkpoint=resume and resume.middle)
     trainer.evaluate()
     trainer.save_model(str(folder / "saved"))
     trainer.save_state()
@@ -138,9 +142,9 @@ def differences(ranks, stock):
         yield from number_differences(ranks[0].state(path.parent), stock.state(path.parent), str(path))
 
 
-def differences_after_resuming(resumed, unbroken):
+def differences_after_resuming(resumed, unbroken, tolerance=0):
     last = f"checkpoint-{END}"  # the summary that follows it has a train_loss of the resumed steps only, as in stock
-    yield from weight_differences(resumed.weights(), unbroken.weights(), "the weights", tolerance=0)
+    yield from weight_differences(resumed.weights(), unbroken.weights(), "the weights", tolerance)
     yield from number_differences(resumed.state(last), unbroken.state(last), last)
 
 
