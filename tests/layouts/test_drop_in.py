@@ -7,6 +7,7 @@ import time
 
 import pytest
 
+from ..support.marks import slow
 from .cells import CELLS, CRASHES, DIFFERS, EQUAL, REFUSED, STOCK_CANNOT, Cell, Matrix, Outcome, advice
 from .script import WHOLE_BATCHES
 from .table import END, PAGE, START, entries_on, with_table
@@ -14,6 +15,7 @@ from .table import END, PAGE, START, entries_on, with_table
 # On the simulated HPU, kernels and buckets change the rounding, and bitsandbytes has no kernels.
 pytestmark = pytest.mark.host
 ON_PAGE = entries_on(PAGE.read_text())
+SAMPLE = {"llava-full-fsdp2", "mixtral-lora-fsdp1", "qlora-lora-fsdp2"}  # without DeepSpeed, they share one launch
 
 
 @pytest.fixture(scope="module")
@@ -21,8 +23,7 @@ def matrix(job, on_layout, tmp_path_factory):
     return Matrix(job, on_layout, tmp_path_factory.mktemp("cells"))
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("cell", CELLS, ids=str)
+@pytest.mark.parametrize("cell", [cell if str(cell) in SAMPLE else slow(cell) for cell in CELLS], ids=str)
 def test_a_cell_equals_stock_or_is_refused_as_the_table_says(matrix, cell):
     outcome = matrix.run(cell)
     assert outcome.verdict not in (DIFFERS, CRASHES), outcome.detail
