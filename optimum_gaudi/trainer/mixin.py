@@ -10,24 +10,26 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import nn
 from torch.optim import Optimizer
-from torch.utils.data import DataLoader
+from transformers import TrainingArguments
 from transformers.trainer_utils import BestRun, EvalLoopOutput, TrainOutput, default_compute_objective
 
+from .. import ranks
 from ..settings.gaudi_config import GaudiConfig
 from ..training_args import GaudiArgumentsMixin, add_gaudi_fields
 from . import upstream
 from .checkpointing import Checkpointer
 from .constructor import classes_below, resolve_gaudi_config, take_gaudi_config
+from .loaders import WHOLE_STREAM, Loader, even_shard
 from .metrics import Objective, device_metrics, without_keys
-from .runtime import Prediction, Runtime, build_layout
-from .upstream import Count
+from .replicas import Prediction
+from .runtime import Runtime, build_layout
+from .shares import Count, Share, mean_over_ranks
+from .stock_loss import slot_above_trainer
 
 if TYPE_CHECKING:  # the mixin is always combined with a Trainer class
     from transformers import Trainer as _Trainer
 else:
     _Trainer = object
-
-Loader = DataLoader[object]
 
 
 class GaudiTrainerMixin(_Trainer):
@@ -42,6 +44,10 @@ class GaudiTrainerMixin(_Trainer):
     model_wrapped: nn.Module
     gaudi_config: GaudiConfig | None
     _gaudi: Runtime
+
+    def __init_subclass__(cls, **keywords: object) -> None:
+        super().__init_subclass__(**keywords)
+        slot_above_trainer(cls)
 
     def __init__(self, *positional: Any, **keywords: Any) -> None:
         upstream.check_trainer()
@@ -100,6 +106,11 @@ class GaudiTrainerMixin(_Trainer):
         with upstream.choosing_optimizer(self, self._gaudi.choose_optimizer(self)):
             return self._gaudi.build_optimizer(self, super().create_optimizer, *positional, **keywords)
 
+    def _get_dataloader(self, dataset: Any, *positional: Any, **keywords: Any) -> Loader:
+        loader = super()._get_dataloader(dataset, *positional, **keywords)
+        vars(loader)[WHOLE_STREAM] = dataset
+        return loader
+
     # Training
 
     def train(
@@ -112,13 +123,18 @@ class GaudiTrainerMixin(_Trainer):
         finally:
             self._gaudi.end_training()
 
+    def set_initial_training_values(self, args: TrainingArguments, dataloader: Loader) -> Any:
+        if shard := even_shard(dataloader):
+            shard.even_batches = True  # every rank must count the same steps; no example counts twice either way
+        return super().set_initial_training_values(args, dataloader)
+
     def _prepare_for_training(
         self, max_steps: int, train_dataloader: Loader, resume_from_checkpoint: str | None
     ) -> tuple[nn.Module, Loader]:
         self._gaudi.before_optimizer(self)
         with upstream.around_step(self, "create_optimizer", partial(self._gaudi.checked_optimizer, self)):
             model, loader = super()._prepare_for_training(max_steps, train_dataloader, resume_from_checkpoint)
-        self._gaudi.begin_training(self)
+        loader = self._gaudi.begin_training(self, loader)
         if resume_from_checkpoint is not None:
             Checkpointer(self).load_shortcuts(Path(resume_from_checkpoint))
         return model, loader
@@ -129,16 +145,21 @@ class GaudiTrainerMixin(_Trainer):
             super()._run_epoch(model=model, epoch=epoch, train_dataloader=train_dataloader, **keywords)
 
     def get_resumed_dataloader(self, dataloader: Loader, num_batches: int) -> Loader:
-        resumed = super().get_resumed_dataloader(dataloader, num_batches)
-        if run := self._gaudi.training:
-            run.until_epoch_end.enter_context(self._gaudi.device.keep_on_host(resumed))
-        return resumed
+        stock = partial(super().get_resumed_dataloader, dataloader, num_batches)
+        return run.resume(dataloader, num_batches, stock) if (run := self._gaudi.training) else stock()
 
     def get_batch_samples(
         self, epoch_iterator: Iterator[object], num_batches: int, device: torch.device
     ) -> tuple[list[object], Count]:
-        batches, num_items = super().get_batch_samples(epoch_iterator, num_batches, device)
-        return self._gaudi.begin_step(batches), num_items
+        stock = super().get_batch_samples
+        if run := self._gaudi.training:
+            batches, count, run.shares = run.replicas.take_step(
+                lambda it: stock(it, num_batches, device), epoch_iterator
+            )
+            run.throughput.begin_step([*map(Share.counted, run.shares, batches)])
+        else:
+            batches, count = stock(epoch_iterator, num_batches, device)
+        return self._gaudi.begin_step(batches), count
 
     def compute_loss_context_manager(self) -> ExitStack:
         stack = ExitStack()
@@ -147,12 +168,9 @@ class GaudiTrainerMixin(_Trainer):
         stack.enter_context(super().compute_loss_context_manager())
         return stack
 
-    def compute_loss(
-        self, model: nn.Module, inputs: dict[str, Any], return_outputs: bool = False, num_items_in_batch: Count = None
-    ) -> torch.Tensor | tuple[torch.Tensor, Any]:
-        """As stock's, and right on several ranks also for a loss that ignores `num_items_in_batch`."""
-        with upstream.share_of_items(self, num_items_in_batch) as share:
-            return super().compute_loss(model, inputs, return_outputs=return_outputs, num_items_in_batch=share)
+    def _track_num_input_tokens(self, inputs: object) -> None:
+        with run.counting_tokens(inputs) if (run := self._gaudi.training) else nullcontext():
+            super()._track_num_input_tokens(inputs)
 
     def _clip_grad_norm(self, model: nn.Module) -> torch.Tensor:
         return self._gaudi.layout.clip_gradients(self.args.max_grad_norm, partial(super()._clip_grad_norm, model))
@@ -168,9 +186,15 @@ class GaudiTrainerMixin(_Trainer):
 
     def store_flos(self) -> None:
         """Stock sums over the ranks here before it logs, so this is where we do."""
-        super().store_flos()
         if run := self._gaudi.training:
             run.throughput.sum_over_ranks()
+            self.current_flos += run.totals.padding_flos()
+        super().store_flos()
+
+    def _finalize_training(self, *positional: Any, **keywords: Any) -> TrainOutput:
+        if ranks.world_size() > 1:  # stock adds only this rank's loss for the steps since its last log
+            self._tr_loss.copy_(mean_over_ranks(self._tr_loss))
+        return super()._finalize_training(*positional, **keywords)
 
     def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
         """As stock's, with rates and memory added."""
@@ -194,8 +218,10 @@ class GaudiTrainerMixin(_Trainer):
     # Evaluation
 
     def evaluation_loop(self, dataloader: Loader, *positional: Any, **keywords: Any) -> EvalLoopOutput:
-        with self._gaudi.evaluating(self, dataloader):
-            return super().evaluation_loop(dataloader, *positional, **keywords)
+        with self._gaudi.evaluating(self, dataloader) as replicas:
+            output = super().evaluation_loop(replicas.loader, *positional, **keywords)
+        # Stock counts a stream's examples on this rank only.
+        return output if replicas.loader is dataloader else output._replace(num_samples=replicas.examples)
 
     def prediction_step(
         self, model: nn.Module, inputs: dict[str, Any], *positional: Any, **keywords: Any

@@ -7,13 +7,12 @@ may change both between calls, and a trainer that is deleted is freed at once.
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from functools import partial
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING, cast
 
 from torch import nn
 from torch.optim import Optimizer
 from transformers import PreTrainedModel
 
-from .. import ranks
 from ..batching.pipeline import BatchPipeline
 from ..batching.shortcuts import Shortcuts
 from ..devices import device_for
@@ -27,14 +26,17 @@ from ..settings.resolve import device_settings
 from ..training_args import GaudiArgumentsMixin
 from . import upstream
 from .compilation import compiling
+from .loaders import Loader
 from .prepare import Prepared, prepare
+from .replicas import Prediction, Replicas
+from .shares import Share
+from .totals import counted_parameters
 from .training import TrainingRun
 from .watchers import Preemption, StepEvents
 
 if TYPE_CHECKING:
     from .mixin import GaudiTrainerMixin
 
-Prediction = tuple[Any, Any, Any]  # loss, outputs and labels; stock types them as tensors, but they may be nested
 _GENERATING = "each generated token has a new shape"  # so neither buckets nor recorded graphs are of use
 
 
@@ -46,6 +48,8 @@ class Runtime:
         self.prepared: Prepared | None = None  # None until the first train, evaluate or predict
         self.batches: BatchPipeline | None = None  # likewise
         self.training: TrainingRun | None = None  # None outside `train`
+        self.share = Share()  # of the batch that a step is working on
+        self.parameter_count: int | None = None  # of a model that is sharded, from before that
         self.constructed = False  # whether the constructors below the mixin have returned
 
     @property
@@ -57,6 +61,7 @@ class Runtime:
         self.device.settings = device_settings(trainer.args)
         if self.prepared is None or self.prepared.model is not trainer.model:
             self.layout.settings = LayoutSettings.read(trainer.args, fsdp=self.layout.settings.fsdp)
+            self.parameter_count = None if self.layout.storage == "whole" else counted_parameters(trainer.model)
             self.prepared = prepared = prepare(trainer.model, trainer.args, self.layout, trainer.accelerator)
             trainer.model_wrapped = self.layout.wrap(lambda: prepared.root, stock=lambda: trainer.model_wrapped)
         return self.prepared
@@ -71,7 +76,7 @@ class Runtime:
         if fp8 := self.prepare(trainer).fp8:
             fp8.attach(trainer.model)
         self.device.adapt_checkpointing(trainer.model)
-        self.layout.before_optimizer(trainer.model, trainer.model_wrapped)
+        self.layout.before_optimizer(trainer.model, trainer.model_wrapped, trainer.accelerator)
 
     def choose_optimizer(self, trainer: "GaudiTrainerMixin") -> OptimizerChoice | None:
         """The user's choice, or the device's form of torch's AdamW. None leaves it to stock."""
@@ -99,16 +104,15 @@ class Runtime:
         self.layout.check_optimizer(optimizer)
         return optimizer
 
-    def begin_training(self, trainer: "GaudiTrainerMixin") -> None:
-        self.layout.after_optimizer(_trained(trainer.model), trainer.args.max_grad_norm)
+    def begin_training(self, trainer: "GaudiTrainerMixin", loader: Loader) -> Loader:
+        self.layout.after_optimizer(trainer.model_wrapped, _trained(trainer.model), trainer.args.max_grad_norm)
         self.batches = self._new_pipeline(trainer)
         self.batches.shortcuts.prove_for_training(upstream.foreign_code(trainer))
-        self.training = TrainingRun(trainer, self.batches)
+        self.training = TrainingRun(trainer, self.batches, loader)
+        return self.training.replicas.loader
 
     def begin_step(self, batches: list[object]) -> list[object]:
         """They stay on the host until their step, where there may be shortcuts to plan."""
-        if self.training is not None:
-            self.training.throughput.begin_step(batches)
         if self.batches is None or self.batches.shortcuts.disabled_reason:
             return [self.device.to_device(batch) for batch in batches]
         return batches
@@ -120,12 +124,8 @@ class Runtime:
     # Evaluation
 
     @contextmanager
-    def evaluating(self, trainer: "GaudiTrainerMixin", loader: object) -> Iterator[None]:
+    def evaluating(self, trainer: "GaudiTrainerMixin", loader: Loader) -> Iterator[Replicas]:
         model, accelerator = self.prepare(trainer).model, trainer.accelerator
-        if ranks.world_size() > 1 and trainer.gather_function == accelerator.gather:
-            # Seq2SeqTrainer's choice keeps the examples that were repeated to fill the ranks' last batch.
-            trainer.gather_function = accelerator.gather_for_metrics
-        trainer.gather_function = self.layout.gather_metrics(accelerator, trainer.gather_function)
         self.layout.before_evaluation(model, accelerator)
         if self.batches is None or self.batches.model is not model:
             self.batches = self._new_pipeline(trainer)
@@ -133,13 +133,15 @@ class Runtime:
         generating = getattr(trainer.args, "predict_with_generate", False)
         padding = self.batches.padder is not None and not generating
         padded = partial(_padded_prediction, self.batches, trainer.args.eval_batch_size)
+        replicas = Replicas(trainer, loader)
         with (
             upstream.around_step(trainer, "prediction_step", padded) if padding else nullcontext(),
+            replicas.evaluating(),
             self.device.keep_on_host(loader) if padding else nullcontext(),
             compiling(CompileSettings.read(trainer.args)),
             self.device.evaluating(model, self.layout.no_replay_reason or (_GENERATING if generating else None)),
         ):
-            yield
+            yield replicas
         self.layout.reshard(model)
         self.events.evaluation.finish()
 

@@ -1,17 +1,23 @@
 """One call of `train`: what surrounds each epoch, each micro-batch and the pauses between steps."""
 
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from functools import partial
 from typing import TYPE_CHECKING
 
 import torch
 from torch import nn
 
 from ..batching.pipeline import BatchPipeline
+from ..overrides import override
 from ..settings import CompileSettings
 from . import upstream
 from .compilation import compiling
+from .loaders import Loader, Stream
 from .metrics import Throughput
+from .replicas import Replicas
+from .shares import Count, Share
+from .totals import Totals
 from .watchers import ShapeWatch
 
 if TYPE_CHECKING:
@@ -19,7 +25,7 @@ if TYPE_CHECKING:
 
 
 class TrainingRun:
-    def __init__(self, trainer: "GaudiTrainerMixin", batches: BatchPipeline) -> None:
+    def __init__(self, trainer: "GaudiTrainerMixin", batches: BatchPipeline, loader: Loader) -> None:
         self.trainer, self.batches = trainer, batches
         self.layout, self.device, args = batches.layout, batches.device, trainer.args
         self.throughput = Throughput(
@@ -28,12 +34,17 @@ class TrainingRun:
         self.shapes = ShapeWatch(self.device)
         self.filters_nan = args.logging_nan_inf_filter
         self.until_epoch_end = ExitStack()
+        self.replicas, self.totals = Replicas(trainer, loader), Totals(trainer.model, trainer._gaudi.parameter_count)
+        self.shares: list[Share] = []  # of the step's batches that are still to run
+        self.replicas.warn_of_repeats()
 
     @contextmanager
     def epoch(self, loader: object) -> Iterator[None]:
         self.filters_nan = self.trainer.args.logging_nan_inf_filter  # a callback may have changed it
         with (
             upstream.around_step(self.trainer, "training_step", self._micro_batch),
+            upstream.around_step(self.trainer, "floating_point_ops", self.totals.flos),
+            self.replicas.dealing(),
             upstream.nan_filter(self.trainer, False),
             compiling(CompileSettings.read(self.trainer.args)),
             self.device.keep_on_host(loader),
@@ -41,27 +52,42 @@ class TrainingRun:
         ):
             yield
 
+    def resume(self, loader: Loader, batches: int, stock: Callable[[], Loader]) -> Loader:
+        """A loader that skips its first batches in this epoch."""
+        if isinstance(loader, Stream):  # accelerate would build a plain one in its place
+            self.until_epoch_end.enter_context(override(loader, "skip_batches", batches))
+        else:
+            self.replicas.running = loader = stock()
+            self.until_epoch_end.enter_context(self.device.keep_on_host(loader))
+        return loader
+
     def _micro_batch(
         self,
         training_step: Callable[..., torch.Tensor],
         model: nn.Module,
         inputs: object,
-        num_items_in_batch: object = None,
+        num_items_in_batch: Count = None,
     ) -> torch.Tensor:
         trainer = self.trainer
         fp8 = trainer._gaudi.prepare(trainer).fp8
+        self.totals.share = share = self.shares.pop(0) if self.shares else Share([], self.replicas.tp_size)
         uncompiled = trainer.args.compile_from_sec_iteration and upstream.in_first_step(trainer)
         with (
             self.batches.training(inputs, upstream.train_batch_size(trainer), upstream.foreign_code(trainer)) as batch,
             fp8.micro_batch() if fp8 else nullcontext(),
             torch.compiler.set_stance("force_eager") if uncompiled else nullcontext(),
         ):
-            loss = training_step(model, batch, num_items_in_batch)
+            loss = self.replicas.training_step(partial(training_step, model, batch), share, num_items_in_batch)
         self.shapes.note(self.batches.shape)
         if trainer.accelerator.sync_gradients:
             self.layout.finish_gradients()
         self.device.mark_step()
         return torch.where(loss.isfinite(), loss, upstream.recent_loss(trainer)) if self.filters_nan else loss
+
+    def counting_tokens(self, batch: object) -> AbstractContextManager[None]:
+        accelerator, gather = self.trainer.accelerator, self.trainer.accelerator.gather
+        padding = self.trainer.args.include_num_input_tokens_seen != "non_padding"
+        return override(accelerator, "gather", lambda count: gather(self.totals.tokens(count, batch, padding)))
 
     @contextmanager
     def between_steps(self) -> Iterator[None]:

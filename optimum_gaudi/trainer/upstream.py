@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import wraps
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 import torch
 from accelerate.utils import DynamoBackend, TorchDynamoPlugin
@@ -20,15 +20,17 @@ from ..batching.known import Foreign, class_name, foreign_origin
 from ..devices.base import OptimizerChoice
 from ..overrides import environment, override
 from ..training_args import GaudiArgumentsMixin
-
-Count = torch.Tensor | int | None  # stock's `num_items_in_batch`
+from .shares import Count
 
 # The private methods that we override or call, with the parameters that we need. "=" marks one passed by keyword.
 HOOKS = {
     "_build_accelerator_args": "",
     "_clip_grad_norm": "model",
+    "_finalize_training": "",
     "_finish_current_push": "",
+    "_get_dataloader": "dataset=",
     "_get_grad_norm": "model grad_norm",
+    "_get_num_items_in_batch": "batch_samples device",
     "_get_output_dir": "trial",
     "_load_best_model": "",
     "_load_from_checkpoint": "resume_from_checkpoint",
@@ -43,6 +45,7 @@ HOOKS = {
     "_save": "output_dir state_dict",
     "_save_checkpoint": "model trial",
     "_save_optimizer_and_scheduler": "output_dir",
+    "_track_num_input_tokens": "inputs",
     "_wrap_model": "model training dataloader",
 }
 ATTRIBUTES = "_globalstep_last_logged _initial_global_step _tr_loss _train_batch_size"
@@ -155,19 +158,31 @@ def train_batch_size(trainer: Trainer) -> int:
     return trainer._train_batch_size
 
 
-@contextmanager
-def share_of_items(trainer: Trainer, num_items: Count) -> Iterator[Count]:
-    """Stock multiplies the loss by the number of ranks, which is wrong if the loss ignores `num_items_in_batch`.
+def count_labels(trainer: Trainer, batches: list[object]) -> Count:
+    """On all ranks, by the trainer's rule."""
+    return trainer._get_num_items_in_batch(batches, trainer.args.device)
 
-    Classifiers and auxiliary losses do. Dividing the count instead has the same effect where it is used, and none
-    where it is not.
-    """
-    dp_size = ranks.world_size() // trainer.get_tp_size()
-    if dp_size == 1 or num_items is None or not trainer.args.average_tokens_across_devices:
-        yield num_items
-    else:
-        with override(trainer.args, "average_tokens_across_devices", False):
-            yield cast(torch.Tensor, num_items) / dp_size
+
+def own_labels(trainer: Trainer, batch: object) -> torch.Tensor:
+    """On this rank, by stock's rule, which it applies only if the model takes the count."""
+    with (
+        override(trainer, "model_accepts_loss_kwargs", True),
+        override(trainer.args, "average_tokens_across_devices", False),
+    ):
+        count = Trainer._get_num_items_in_batch(trainer, [batch], trainer.args.device)
+    return count if torch.is_tensor(count) else torch.zeros((), device=trainer.args.device)
+
+
+def changing_count(trainer: Trainer, change: Callable[[Count], Count]) -> AbstractContextManager[None]:
+    """A prediction step counts the labels itself."""
+    return around_step(
+        trainer, "_get_num_items_in_batch", lambda count, *given, **named: change(count(*given, **named))
+    )
+
+
+def gathering_with(trainer: Trainer, gather: Callable[[object], object]) -> AbstractContextManager[None]:
+    """Stock's evaluation loop collects everything through this attribute."""
+    return override(trainer, "gather_function", gather)
 
 
 # Checkpoints

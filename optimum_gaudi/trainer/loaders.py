@@ -1,0 +1,107 @@
+"""Deals each batch of one process out to the replicas, with no example repeated to fill the last one.
+
+A replica that is left without examples runs the first replica's, for the sake of the collectives. Such a filler must
+not count. Outside the trainer's loops a loader stays as accelerate made it, which `gather_for_metrics` relies on.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from itertools import islice
+from typing import TypeVar, cast
+
+import torch
+import torch.distributed as dist
+from accelerate.data_loader import BatchSamplerShard, DataLoaderDispatcher, DataLoaderShard, IterableDatasetShard
+from torch.utils.data import DataLoader, IterableDataset
+
+from .. import ranks
+from ..internals import replace_dealing
+
+T = TypeVar("T")
+Loader = DataLoader[object]
+WHOLE_STREAM = "whole_stream"  # a loader's attribute: its dataset, from before accelerate gave each rank other files
+_OPTIONS = """num_workers pin_memory drop_last timeout worker_init_fn multiprocessing_context prefetch_factor
+    persistent_workers in_order"""
+
+
+def _cut(rows: list[T], size: int, replicas: int) -> list[list[T]]:
+    return [rows[index * size : (index + 1) * size] for index in range(replicas)]
+
+
+def _collate(
+    collate: Callable[[list[T]], object], size: int, replicas: int, wanted: list[int], rows: list[T]
+) -> tuple[list[int], dict[int, object]]:
+    parts = _cut(rows, size, replicas)
+    return [*map(len, parts)], {index: collate(parts[index]) for index in {at if parts[at] else 0 for at in wanted}}
+
+
+class Stream(DataLoaderShard):
+    """accelerate joins a stream's batches to send them out, which fails if they are padded to different lengths."""
+
+    def __init__(self, loader: Loader, size: int, replicas: int, replica: int) -> None:
+        self.dispatches, self.replica, self.rows = isinstance(loader, DataLoaderDispatcher), replica, list[int]()
+        dataset = loader.dataset.dataset if isinstance(loader.dataset, IterableDatasetShard) else loader.dataset
+        wanted = [*range(replicas)] if self.dispatches else [replica]
+        super().__init__(
+            vars(loader).get(WHOLE_STREAM, dataset),
+            batch_size=size * replicas,
+            collate_fn=partial(_collate, loader.collate_fn, size, replicas, wanted),
+            **{name: getattr(loader, name) for name in _OPTIONS.split()},
+        )
+
+    def __iter__(self) -> Iterator[object]:
+        for rows, batches in self._from_rank_zero() if self.dispatches else super().__iter__():
+            self.rows = rows
+            yield batches[self.replica if rows[self.replica] else 0]
+
+    def _from_rank_zero(self) -> Iterator[tuple[list[int], dict[int, object]]]:
+        source = super().__iter__()
+        if ranks.rank():
+            self.begin()
+            torch.empty((), dtype=torch.int64).random_()  # as rank 0's loader does: parts of a layer share dropout
+        while True:
+            message = [None, None] if ranks.rank() else [next(source, None), self.end_of_dataloader]
+            dist.broadcast_object_list(message)
+            dealt, self.end_of_dataloader = message
+            if dealt is None:
+                break
+            self.remainder = sum(dealt[0])
+            yield dealt
+        if ranks.rank():
+            self.end()
+
+
+def dealt_stream(loader: Loader, replicas: int, replica: int) -> Loader:
+    """A `Stream` in place of accelerate's loader of one. Any other loader is returned as it is."""
+    prepared = isinstance(loader, DataLoaderShard | DataLoaderDispatcher)
+    if not prepared or not isinstance(loader.dataset, IterableDataset) or loader.batch_size is None:
+        return loader
+    split = isinstance(loader, DataLoaderDispatcher) and loader.split_batches
+    return cast(Loader, Stream(loader, loader.batch_size // (replicas if split else 1), replicas, replica))
+
+
+def even_shard(loader: Loader) -> BatchSamplerShard | None:
+    """The sampler by which accelerate deals this loader's batches out, unless it drops a short one."""
+    shard = getattr(loader, "batch_sampler", None)
+    return shard if isinstance(shard, BatchSamplerShard) and shard.num_processes > 1 and not shard.drop_last else None
+
+
+@contextmanager
+def dealing(loader: Loader) -> Iterator[Callable[[Loader], list[int]]]:
+    """Gives a function of the loader or a resumed copy: the replicas' rows in its latest batch, if they may differ."""
+    if (shard := even_shard(loader)) is None or not loader.in_order:
+        yield lambda running: running.rows if isinstance(running, Stream) else []
+        return
+    last: list[int] = []  # the sampler runs ahead, so this is of use at the end only
+
+    def indices() -> Iterator[list[int]]:
+        batches, replicas = iter(shard.batch_sampler), shard.num_processes
+        while parts := list(islice(batches, 1 if shard.split_batches else replicas)):
+            if shard.split_batches:
+                parts = _cut(parts[0], shard.batch_size // replicas, replicas)
+            last[:] = [*map(len, parts)] + [0] * (replicas - len(parts))
+            yield parts[shard.process_index if last[shard.process_index] else 0]
+
+    with replace_dealing(shard, indices):
+        yield lambda running: list(last) if vars(running).get("end_of_dataloader") else []

@@ -1,0 +1,178 @@
+"""Makes several replicas, each with its share of a batch, train and evaluate as one process does with all of it."""
+
+import inspect
+import re
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
+from functools import cache, partial
+from types import ModuleType
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import nn
+
+from .. import ranks
+from ..batching.known import foreign_origin
+from ..messages import warn_rank_zero
+from ..overrides import override
+from ..structure import pretrained_model
+from . import upstream
+from .loaders import Loader, dealing, dealt_stream, even_shard
+from .shares import Count, Share, mean_over_ranks
+
+if TYPE_CHECKING:
+    from .mixin import GaudiTrainerMixin
+
+Prediction = tuple[Any, Any, Any]  # loss, outputs and labels; stock types them as tensors, but they may be nested
+_OWN_GATHER = re.compile(r"(?<![\w.])gather\(|all_gather(?!_object|_json)")
+
+
+class Replicas:
+    """Serves one loop over one loader."""
+
+    def __init__(self, trainer: "GaudiTrainerMixin", loader: Loader) -> None:
+        self.trainer, self.loader, self.tp_size = trainer, loader, trainer.get_tp_size()
+        self.count = ranks.world_size() // self.tp_size
+        self.active = ranks.world_size() > 1 and trainer.get_cp_size() * trainer.get_sp_size() == 1
+        self.gatherer = _own_gatherer(trainer) if self.active and self.count > 1 else None
+        self.deals = self.active and self.gatherer is None
+        if self.deals:
+            self.loader = dealt_stream(loader, self.count, ranks.rank() // self.tp_size)
+        self.running = self.loader  # or the copy of it that skips to where a run resumes
+        self._rows: Callable[[Loader], list[int]] = lambda _: []
+        self._loss: torch.Tensor | None = None  # of the latest prediction step, until stock has gathered it
+        self.examples = 0  # that a stream has given
+
+    @contextmanager
+    def dealing(self) -> Iterator[None]:
+        self.running = self.loader
+        with ExitStack() as stack:
+            if self.deals:
+                self._rows = stack.enter_context(dealing(self.loader))
+            yield
+
+    def latest_share(self) -> Share:
+        return Share(self._rows(self.running), self.tp_size)
+
+    def weigh_labels(self, batches: list[object], shares: list[Share]) -> None:
+        """One sum over the ranks, and no read by the host."""
+        if not (self.active and self.count > 1 and batches and self.trainer.args.average_tokens_across_devices):
+            return
+        if reduction := _ctc_reduction(self.trainer.model, batches[0]):  # its loss is a mean or a sum over rows
+            for share in shares:
+                share.label_weight = self.count / (share.row_weight or 1) if reduction == "sum" else 1.0
+            return
+        own = torch.stack([upstream.own_labels(self.trainer, b) for b in map(Share.counted, shares, batches)])
+        for share, labels, mean in zip(shares, own, mean_over_ranks(own), strict=True):
+            share.note_labels(labels, mean)
+
+    # Training
+
+    def warn_of_repeats(self) -> None:
+        shard = even_shard(self.loader) if self.gatherer else None
+        if shard and shard.batch_size and self.trainer.num_examples(self.loader) % (shard.batch_size * self.count):
+            warn_rank_zero(
+                f"Examples are repeated to fill an epoch's last batch, because {self.gatherer} gathers tensors itself "
+                "and needs as many rows on every rank. dataloader_drop_last=True leaves that batch out."
+            )
+
+    def take_step(
+        self, stock: Callable[[Iterator[object]], tuple[list[object], Count]], source: Iterator[object]
+    ) -> tuple[list[object], Count, list[Share]]:
+        """An optimizer step's batches, the count of its labels, and this rank's share of each batch."""
+        shares: list[Share] = []
+
+        def note(batch: object) -> object:
+            shares.append(self.latest_share())
+            return batch
+
+        batches, count = stock(map(note, source))
+        if len(shares) != len(batches):  # another class has regrouped them
+            shares = [Share([], self.tp_size) for _ in batches]
+        if count is not None and any(0 in share.rows for share in shares):
+            count = upstream.count_labels(self.trainer, [*map(Share.counted, shares, batches)])
+        self.weigh_labels(batches, shares)
+        return batches, count, shares
+
+    def training_step(self, step: Callable[[Count], torch.Tensor], share: Share, count: Count) -> torch.Tensor:
+        accelerator, backward = self.trainer.accelerator, self.trainer.accelerator.backward
+        with override(self.trainer._gaudi, "share", share):
+            if not share.uneven:
+                return step(count)
+            with (  # a subclass's own loss or step goes through these two as well
+                override(accelerator, "backward", lambda loss, **options: backward(share.by_rows(loss), **options)),
+                override(accelerator, "gather", partial(share.gather, accelerator.device)),
+            ):
+                return share.by_rows(step(share.count_by_rows(count)))
+
+    # Evaluation
+
+    @contextmanager
+    def evaluating(self) -> Iterator[None]:
+        trainer, accelerator = self.trainer, self.trainer.accelerator
+        stock, even = trainer.gather_function, accelerator.gather
+        keeps_all = stock == even  # Seq2SeqTrainer's choice
+        usual = trainer._gaudi.layout.gather_metrics(
+            accelerator, accelerator.gather_for_metrics if keeps_all else stock
+        )
+
+        def gather(data: object) -> object:
+            share, in_loop = self.latest_share(), accelerator.gradient_state.active_dataloader is self.loader
+            return share.gather(accelerator.device, data) if in_loop and share.uneven else even(data)
+
+        with ExitStack() as stack:
+            if self.active:
+                stack.enter_context(self.dealing())
+                stack.enter_context(override(accelerator, "gather", gather))
+                stack.enter_context(upstream.gathering_with(trainer, partial(self._for_metrics, usual, keeps_all)))
+                stack.enter_context(upstream.around_step(trainer, "prediction_step", self._predict))
+            elif ranks.world_size() > 1:
+                stack.enter_context(upstream.gathering_with(trainer, usual))
+            yield
+
+    def _predict(
+        self, step: Callable[..., Prediction], model: nn.Module, inputs: object, *positional: object, **keywords: object
+    ) -> Prediction:
+        share = self.latest_share()
+        self.examples += sum(share.rows)
+        self.weigh_labels([inputs], [share])
+        with override(self.trainer._gaudi, "share", share), upstream.changing_count(self.trainer, share.count_by_rows):
+            loss, outputs, labels = step(model, inputs, *positional, **keywords)
+        if loss is not None:
+            if outputs is not None and getattr(self.trainer.args, "predict_with_generate", False):
+                loss = share.by_labels(loss)  # that step takes the model's loss without `compute_loss`
+            self._loss = loss = mean_over_ranks(share.by_rows(loss).to(self.trainer.args.device))
+        return loss, outputs, labels
+
+    def _for_metrics(self, usual: Callable[[object], object], keeps_all: bool, data: object) -> object:
+        args, state, share = self.trainer.args, self.trainer.accelerator.gradient_state, self.latest_share()
+        loss, self._loss = self._loss, None
+        if loss is not None and getattr(data, "ndim", 0) == 1:  # it comes first, as a copy for each row of a full batch
+            last = state.end_of_dataloader and state.remainder > 0 and not keeps_all
+            return loss.repeat(args.eval_batch_size * self.count)[: state.remainder if last else None]
+        if share.uneven or (args.eval_use_gather_object and self.deals):
+            return share.gather(args.device, data, once=True, lists=args.eval_use_gather_object)
+        return usual(data)
+
+
+def _ctc_reduction(model: nn.Module, batch: object) -> str | None:
+    transcripts = isinstance(batch, Mapping) and getattr(batch.get("labels"), "ndim", 0) == 2
+    return (
+        getattr(getattr(pretrained_model(model), "config", None), "ctc_loss_reduction", None) if transcripts else None
+    )
+
+
+@cache
+def _calls_gather(module: ModuleType) -> bool:
+    with suppress(OSError, TypeError):
+        return bool(_OWN_GATHER.search(inspect.getsource(module)))
+    return False
+
+
+def _own_gatherer(trainer: "GaudiTrainerMixin") -> str | None:
+    """The name of a module with foreign code that would hang if the ranks had different numbers of rows."""
+    owners = (*type(trainer).__mro__, *set(map(type, trainer.model.modules())))
+    names = (*upstream.BATCH_METHODS, "prediction_step", "forward")
+    code = [trainer.compute_loss_func, *(vars(owner).get(name) for owner in owners for name in names)]
+    modules = filter(None, map(inspect.getmodule, filter(foreign_origin, code)))
+    return next((module.__name__ for module in modules if _calls_gather(module)), None)

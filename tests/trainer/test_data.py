@@ -1,0 +1,126 @@
+"""Streams, and evaluation: each example counts once, in one process's order."""
+
+import datasets
+import numpy as np
+import pytest
+import torch
+import transformers as hf
+
+from ..support.models import collate
+from .compare import assert_same, one_process, outcome, rows_of
+
+pytestmark = pytest.mark.slow
+EACH_READS = {"accelerator_config": {"dispatch_batches": False}}
+
+
+class Rows(torch.utils.data.IterableDataset):
+    def __init__(self, rows):
+        self.rows = rows
+
+    def __iter__(self):
+        return iter(self.rows)
+
+
+class SizedRows(Rows):
+    def __len__(self):
+        return len(self.rows)
+
+
+class FirstRankOnly(Rows):
+    def __iter__(self):
+        assert not torch.distributed.is_initialized() or torch.distributed.get_rank() == 0
+        return super().__iter__()
+
+
+def files(rows):
+    return datasets.Dataset.from_list(rows).to_iterable_dataset(num_shards=min(3, len(rows)))
+
+
+def train_on_stream(job, kind, resume=None, stock=False):
+    rows = rows_of(job, 20)
+    job = job.but(max_steps=6, eval_strategy="steps", eval_steps=3, include_num_input_tokens_seen="all")
+    return outcome(job.trainer(stock, train_dataset=kind(rows), eval_dataset=kind(rows[:8])), resume)
+
+
+@pytest.mark.parametrize(
+    ("kind", "layout", "args"),
+    [
+        (FirstRankOnly, "ddp", {}),
+        (SizedRows, "fsdp2", {"gradient_accumulation_steps": 3}),
+        (Rows, "ddp", EACH_READS | {"dataloader_drop_last": True}),
+        (files, "ddp", {"dataloader_num_workers": 2}),
+        (files, "fsdp2", EACH_READS | {"gradient_accumulation_steps": 3}),
+        (files, "tp", {}),
+        (files, "2x2", {}),
+        (Rows, "zero2", {}),
+    ],
+    ids=lambda value: getattr(value, "__name__", str(value)),
+)
+def test_a_stream_of_uneven_rows(job, on_layout, kind, layout, args):
+    run = job(**args)
+    assert_same(on_layout(layout, train_on_stream, run, kind), one_process(train_on_stream, run, kind))
+
+
+@pytest.mark.parametrize(("kind", "args"), [(list, {}), (Rows, {}), (Rows, EACH_READS)], ids=str)
+def test_resuming_before_the_short_batch(job, on_layout, tmp_path, kind, args):
+    ours, theirs = (job(**args).saving(tmp_path / name) for name in ("ours", "theirs"))
+    on_layout("fsdp2", train_on_stream, ours, kind)
+    one_process(train_on_stream, theirs, kind)
+    assert_same(
+        on_layout("fsdp2", train_on_stream, ours, kind, f"{tmp_path}/ours/checkpoint-2"),
+        one_process(train_on_stream, theirs, kind, f"{tmp_path}/theirs/checkpoint-2"),
+    )
+
+
+def split(job, kind, stock=False):
+    return train_on_stream(job.but(per_device_train_batch_size=6, per_device_eval_batch_size=6), kind, stock=stock)
+
+
+@pytest.mark.parametrize("kind", [list, Rows])
+def test_split_batches(job, on_layout, kind):
+    run = job(accelerator_config={"split_batches": True})
+    assert_same(on_layout("ddp", split, run, kind), one_process(split, run, kind))
+
+
+def predict(job, kind, count, stock=False):
+    seen = []
+
+    def metrics(output, compute_result=True):
+        seen.append([np.asarray(output.label_ids), np.asarray(output.losses)])
+        return {"calls": len(seen)}
+
+    trainer = job.but(include_for_metrics=["loss"]).trainer(stock, compute_metrics=metrics)
+    trainer.remove_callback(hf.PrinterCallback)
+    data = kind(rows_of(job, count))
+    numbers = trainer.evaluate(data)
+    output = trainer.predict(data)
+    predictions = output.predictions if job.is_seq2seq or job.task == "classify" else output.predictions[:, :4]
+    return [numbers["eval_loss"], output.metrics["test_loss"], numbers["eval_calls"], predictions, seen]
+
+
+@pytest.mark.parametrize("count", [1, 10, 12])
+@pytest.mark.parametrize(
+    ("model", "kind", "layout", "args"),
+    [
+        ("llama", list, "ddp", {}),
+        ("llama", list, "ddp", {"eval_use_gather_object": True}),
+        ("llama", list, "tp", {}),
+        ("llama", list, "2x2", {"eval_use_gather_object": True}),
+        ("llama", Rows, "2x2", {}),
+        ("llama", files, "fsdp2", EACH_READS),
+        ("bert", list, "ddp", {"batch_eval_metrics": True}),
+        ("bert", Rows, "ddp", {"batch_eval_metrics": True}),
+        ("t5", list, "ddp", {"predict_with_generate": True, "generation_max_length": 5}),
+        ("t5", Rows, "fsdp2", {"predict_with_generate": True, "generation_max_length": 5}),
+    ],
+    ids=lambda value: getattr(value, "__name__", str(value)),
+)
+def test_each_example_is_evaluated_once(job, on_layout, model, kind, layout, args, count):
+    expected = one_process(predict, job(model, **args), kind, count)
+    for result in on_layout(layout, predict, job(model, **args), kind, count):
+        torch.testing.assert_close(result, expected, atol=1e-4, rtol=1e-4)
+
+
+def test_three_ranks(job, on_layout):
+    run = job("t5")
+    assert_same(on_layout("fsdp2", train_on_stream, run, list, count=3), one_process(train_on_stream, run, list))
