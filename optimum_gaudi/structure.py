@@ -10,7 +10,7 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 
 from .internals import FSDP1_CHILD, submodules
 
-_CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
+CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
 
 
 def pretrained_model(model: nn.Module) -> PreTrainedModel | None:
@@ -87,7 +87,7 @@ def _blocks_under(parent: nn.Module) -> Iterator[nn.Module]:
 
 def _is_unit(module: nn.Module) -> bool:
     return (
-        not isinstance(module, _CONTAINERS)
+        not isinstance(module, CONTAINERS)
         and base_layer(module) is module
         and any(weight.ndim != 1 for child in module.children() for weight in child.parameters())
         and not any(isinstance(inner, GradientCheckpointingLayer) for inner in module.modules())
@@ -98,6 +98,11 @@ def named_tensors(model: nn.Module) -> dict[str, torch.Tensor]:
     """Every parameter and buffer under each of its names, as the unwrapped model spells them."""
     pairs = (*model.named_parameters(remove_duplicate=False), *model.named_buffers(remove_duplicate=False))
     return {name.replace(f"{FSDP1_CHILD}.", ""): tensor for name, tensor in pairs}
+
+
+def module_names(model: nn.Module) -> dict[nn.Module, str]:
+    """As the unwrapped model spells them."""
+    return {module: name.replace(f".{FSDP1_CHILD}", "") for name, module in model.named_modules()}
 
 
 @contextmanager

@@ -26,6 +26,8 @@ class InFp32(torch.Tensor):
         keywords: Mapping[str, object] | None = None,
     ) -> object:
         run = super().__torch_function__
+        if getattr(function, "namespace", None) == "bitsandbytes":  # its packed weights only look like bf16
+            return run(function, types, positional, keywords)
         if function is nn.functional.embedding:
             return run(function, types, positional, keywords).float()
         if function is nn.functional.linear and not keywords and _is_narrow(positional[1]):

@@ -7,6 +7,7 @@ from typing import Literal, cast
 import torch
 from safetensors.torch import load_file, save_file
 from torch import nn
+from torch.distributed.fsdp import FSDPModule
 from transformers import PreTrainedModel
 
 from .. import ranks
@@ -104,7 +105,7 @@ def _read(model: nn.Module, layout: Layout, folder: Path) -> Tensors:
             saved |= load_file(path)
         if isinstance(model, PreTrainedModel) and any(key not in meta_state for key in saved):
             # The file has the keys of the original checkpoint, which transformers renames or fuses on load.
-            model_class = next(cls for cls in type(model).__mro__ if not cls.__name__.startswith("FSDP"))
+            model_class = next(cls for cls in type(model).__mro__ if not issubclass(cls, FSDPModule))
             dtype = max((t.dtype for t in saved.values() if t.is_floating_point()), key=lambda dtype: dtype.itemsize)
             with loading_into_files():
                 saved = cast(type[PreTrainedModel], model_class).from_pretrained(folder, dtype=dtype).state_dict()

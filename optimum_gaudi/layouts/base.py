@@ -17,7 +17,8 @@ from ..devices.base import Device, OptimizerChoice
 from ..loading.transfer import agree_on_model, send_from_rank_zero
 from ..messages import warn_rank_zero
 from ..settings import LayoutSettings
-from ..structure import unique_tensors
+from ..structure import unique_tensors, unwrapped
+from .appearance import PluginView, showing_shapes
 from .pieces import Piece
 
 Gather = Callable[..., object]  # collects one batch's predictions or labels from all ranks
@@ -33,6 +34,7 @@ class Layout(ABC):
     def __init__(self, settings: LayoutSettings, device: Device) -> None:
         self.settings, self.device = settings, device
         self.state_keys: list[str] = []  # the unwrapped model's, kept by the layouts that wrap it
+        self.plugin_view = PluginView(settings.fsdp) if settings.fsdp else None
 
     @abstractmethod
     def describe(self) -> str:
@@ -42,6 +44,8 @@ class Layout(ABC):
 
     def attach(self, accelerator: Accelerator) -> None:
         """Tell accelerate which ranks must get the same batches."""
+        if self.plugin_view:
+            accelerator.state.fsdp_plugin = self.plugin_view.plugin
 
     def place(self, model: nn.Module) -> None:
         """Called where stock moves the whole model to the device, which a layout that shards must not do."""
@@ -63,7 +67,7 @@ class Layout(ABC):
         """The module that a step calls."""
         return stock()
 
-    def before_optimizer(self, model: nn.Module, wrapped: nn.Module) -> None:
+    def before_optimizer(self, model: nn.Module, wrapped: nn.Module, accelerator: Accelerator) -> None:
         """Called as each training run starts. `wrapped` is the trainer's `model_wrapped`."""
 
     def adamw(self, stock: OptimizerChoice, parameters: list[nn.Parameter]) -> OptimizerChoice:
@@ -71,12 +75,14 @@ class Layout(ABC):
 
     def build_optimizer(self, model: nn.Module, create: Callable[[], Optimizer]) -> Optimizer:
         """`create` is the user's or stock's code, which should see the model as it was built."""
-        return create()
+        shapes = {tensor: self.full_shape(name, tensor) for name, tensor in unique_tensors(model).items()}
+        with showing_shapes(shapes), unwrapped(model):
+            return create()
 
     def check_optimizer(self, optimizer: Optimizer) -> None:
         """Refuse an optimizer that would go wrong on this layout's parameters."""
 
-    def after_optimizer(self, parameters: list[nn.Parameter], max_norm: float) -> None:
+    def after_optimizer(self, wrapped: nn.Module, parameters: list[nn.Parameter], max_norm: float) -> None:
         """Called with the trained parameters, last thing before a run's first step."""
         if any(parameter.element_size() < 4 for parameter in parameters):
             warn_rank_zero(

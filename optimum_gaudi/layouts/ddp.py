@@ -1,15 +1,19 @@
 """Every rank holds the whole model, and stock Trainer wraps it for DDP. One process is the same with one rank."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Mapping
 
 import torch
 from accelerate import Accelerator
 from torch import nn
+from torch.nn.parallel import DistributedDataParallel
 
 from .. import ranks
 from ..devices.base import OptimizerChoice
-from ..internals import forget_accelerate
+from ..internals import forget_accelerate, hide_from_ddp
+from ..structure import unique_tensors
 from .base import Layout
+from .gradients import finish_step
+from .paths import optional_weights
 from .pieces import local
 
 
@@ -17,6 +21,9 @@ class Ddp(Layout):
     storage = "whole"
     no_replay_reason = None
     _fused_clip: Callable[[], torch.Tensor] | None = None
+    _weights: Mapping[str, nn.Parameter] = {}  # empty unless there are several ranks
+    _hidden: Collection[str] = ()  # from DDP
+    _ddp_reduces = False  # whether this step has gone through DDP's forward, which a subclass may bypass
 
     def describe(self) -> str:
         if ranks.world_size() > 1:
@@ -31,16 +38,45 @@ class Ddp(Layout):
             self._replicate(model)
         return model
 
-    def before_optimizer(self, model: nn.Module, wrapped: nn.Module) -> None:
-        if wrapped is model and ranks.world_size() > 1:
-            forget_accelerate(model)  # accelerate 1.16 skips DDP for a model that an earlier evaluation prepared
+    def before_optimizer(self, model: nn.Module, wrapped: nn.Module, accelerator: Accelerator) -> None:
+        if wrapped is not model or ranks.world_size() == 1:
+            return
+        forget_accelerate(model)  # accelerate 1.16 skips DDP for a model that an earlier evaluation prepared
+        # DDP would wait for the gradients of optional parts. Its search for them is often off, as with checkpointing.
+        self._weights, optional = dict(model.named_parameters()), optional_weights(model)
+        self._hidden = {name for name, weight in optional.items() if weight.requires_grad}
+        if not self._hidden:
+            return
+        hidden = {optional[name] for name in self._hidden}
+        hide_from_ddp(model, [name for name, w in model.named_parameters(remove_duplicate=False) if w in hidden])
+        if any(weight.requires_grad and weight not in hidden for weight in model.parameters()):
+            self.load_from_rank_zero(model, {name: w for name, w in optional.items() if w in hidden})
+        else:  # DDP refuses a model in which it has nothing to train
+            self.load_from_rank_zero(model, unique_tensors(model))
+            accelerator.prepare_model(model, device_placement=False, evaluation_mode=True)
 
     def adamw(self, stock: OptimizerChoice, parameters: list[nn.Parameter]) -> OptimizerChoice:
         return self.device.adamw(stock, parameters, whole=True)
 
-    def after_optimizer(self, parameters: list[nn.Parameter], max_norm: float) -> None:
-        super().after_optimizer(parameters, max_norm)
+    def after_optimizer(self, wrapped: nn.Module, parameters: list[nn.Parameter], max_norm: float) -> None:
+        super().after_optimizer(wrapped, parameters, max_norm)
         self._fused_clip = self.device.clipper(parameters, max_norm)
+        if isinstance(wrapped, DistributedDataParallel):
+            wrapped.register_forward_pre_hook(self._note_forward)
+        elif not self._hidden:
+            self._weights = {}
+
+    def _note_forward(self, wrapped: DistributedDataParallel, inputs: object) -> None:
+        self._ddp_reduces |= wrapped.require_backward_grad_sync and torch.is_grad_enabled()
+
+    def finish_gradients(self) -> None:
+        left = {
+            name: weight
+            for name, weight in self._weights.items()
+            if weight.requires_grad and (name in self._hidden or not self._ddp_reduces)
+        }
+        self._ddp_reduces = False
+        finish_step(left, (), (), self.device.torch_device)
 
     def clip_gradients(self, max_norm: float, stock: Callable[[], torch.Tensor]) -> torch.Tensor:
         return self._fused_clip() if self._fused_clip and max_norm > 0 else stock()

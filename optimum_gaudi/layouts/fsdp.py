@@ -22,11 +22,21 @@ from ..loading.transfer import agree_on_model, warn_of_private_copies
 from ..settings import LayoutSettings
 from ..settings.fsdp import FsdpOptions
 from ..structure import pretrained_model, unique_tensors
+from . import quantized
+from .appearance import refuse_copies, refuse_whole_weight_methods
 from .base import Gather, Layout
+from .gradients import finish_step
+from .lockstep import Lockstep
 from .mesh import build_mesh, gather_once_per_copy, position
 from .optimizers import require_elementwise
+from .paths import branches, forks, is_unknown, later_blocks, optional_parts
 from .pieces import Piece, local
 from .wrapping import find_units
+
+_SAME_UNITS = (
+    "FSDP gathers each wrapped module from all ranks at once. In fsdp_config, let transformer_layer_cls_to_wrap name "
+    "only the classes that every batch runs, or train without fsdp (DDP)."
+)
 
 
 class Fsdp(Layout):
@@ -40,6 +50,7 @@ class Fsdp(Layout):
         self.units: list[nn.Module] = []
         self.parameters: dict[str, torch.Tensor] = {}
         self.pieces: dict[str, Piece] = {}  # a parameter with no entry is whole on every rank
+        self.used: set[str] = set()  # the pieces to whose gradient this rank has added in this step
 
     @abstractmethod
     def shard(self, model: nn.Module, dtypes: dict[str, torch.dtype]) -> nn.Module:
@@ -51,17 +62,27 @@ class Fsdp(Layout):
 
     @staticmethod
     def kept_whole(model: nn.Module) -> set[str]:
-        """Parameters that are not sharded: scalars, and PEFT's prompt encoders, which it runs when saving."""
-        return {name for name, w in model.named_parameters() if w.ndim == 0 or name.startswith("prompt_encoder.")}
+        """Parameters that are not sharded."""
+        biases = {layer.bias for layer in quantized.packed_layers(model)}
+        return {
+            name
+            for name, weight in model.named_parameters()
+            if weight.ndim == 0
+            or name.startswith("prompt_encoder.")  # PEFT runs it when saving
+            or weight in biases  # bitsandbytes casts them in place
+            or weight.element_size() == 1  # mixed precision would cast it
+            or not weight.is_floating_point()
+        }
 
     def describe(self) -> str:
-        kinds = Counter(type(unit).__name__.removeprefix("FSDP") for unit in self.units)
+        kinds = Counter(type(unit).__name__ for unit in self.units)
         wrapped = ", ".join(f"{number} x {kind}" for kind, number in kinds.items()) or "the model as one unit"
         (shards, _), (copies, _) = position(self.mesh, "dp_shard"), position(self.mesh, "dp_replicate")
         nodes = f" on each of {copies} nodes" if copies > 1 else ""
         return f"FSDP{self.options.version} over {shards} ranks{nodes}, wrapping {wrapped}"
 
     def attach(self, accelerator: Accelerator) -> None:
+        super().attach(accelerator)
         accelerator.state.device_mesh = self.mesh  # type: ignore[assignment]
         if (size := self.settings.context_parallel_size) > 1:  # weights are still sharded over all the ranks
             config = ParallelismConfig(dp_shard_size=self.mesh.size() // size, cp_size=size)
@@ -75,6 +96,7 @@ class Fsdp(Layout):
         )
 
     def plan(self, model: nn.Module) -> None:
+        quantized.require_shardable(model, self.tp_size)
         self.units, self.pieces = find_units(model, self.options), {}
         if (inner := pretrained_model(model)) is not None:
             synchronize_generation(inner)
@@ -83,22 +105,55 @@ class Fsdp(Layout):
     def distribute(self, model: nn.Module, placeholders: bool, accelerator: Accelerator) -> nn.Module:
         # This adds autocast, and keeps accelerate from wrapping the model for DDP later.
         accelerator.prepare_model(model, device_placement=False, evaluation_mode=True)
+        quantized.carry_as(model, self.low_precision or torch.float32, self.device.torch_device)
         dtypes, sources = agree_on_model(model), unique_tensors(model)
         self.state_keys = list(model.state_dict())
         warn_of_private_copies(model)
         if self.settings.mixed_precision != "no":  # fp32 master weights, made piece by piece as the values arrive
             dtypes |= {name: torch.float32 for name in dtypes if sources[name].requires_grad}
+        entries, exits = self._where_paths_may_part(model)
         root = self.shard(model, dtypes)
+        if entries:
+            Lockstep(model, _SAME_UNITS).compare_at(map(self.entrance, entries), exits)
         self.parameters = _parameters(model)
-        for method in filter(partial(hasattr, model), ("save_pretrained", "merge_and_unload")):
-            setattr(model, method, partial(_only_with_whole_weights, method, getattr(model, method)))
+        refuse_whole_weight_methods(model)
+        refuse_copies(model, "FSDP")
+        if self.low_precision and (generate := getattr(model, "generate", None)):  # it calls the encoder by itself
+            vars(model)["generate"] = torch.autocast(self.device.torch_device.type, self.low_precision)(generate)
         self.load_from_rank_zero(model, sources)
         return root
+
+    def _where_paths_may_part(self, model: nn.Module) -> tuple[list[nn.Module], list[nn.Module]]:
+        """Nowhere, for a model of transformers that is wrapped in the default way."""
+        units, later = set(self.units), later_blocks(model)
+
+        def gathers(module: nn.Module) -> bool:
+            return not units.isdisjoint(module.modules())
+
+        optional = set(filter(gathers, optional_parts(model)))
+        exits = [fork for fork in forks(model) if is_unknown(fork) or not optional.isdisjoint(branches(fork))]
+        return [part for fork in exits for part in branches(fork) if gathers(part) and part not in later], exits
+
+    def entrance(self, module: nn.Module) -> nn.Module:
+        """What the model calls in the place of `module`."""
+        return module
+
+    def weights_by_unit(self, model: nn.Module) -> dict[nn.Module, dict[str, nn.Parameter]]:
+        unit_of = {weight: unit for unit in (model, *reversed(self.units)) for weight in unit.parameters()}
+        grouped: dict[nn.Module, dict[str, nn.Parameter]] = {unit: {} for unit in (model, *self.units)}
+        for name, weight in model.named_parameters():
+            grouped[unit_of[weight]][name] = weight
+        return grouped
+
+    def root_layers(self, model: nn.Module, whole: set[str]) -> list[nn.Module]:
+        """The modules, such as the embedding, whose own weights are gathered when the whole model is called."""
+        weights = {weight for name, weight in self.weights_by_unit(model)[model].items() if name not in whole}
+        return [module for module in list(model.modules())[1:] if weights & set(module.parameters(recurse=False))]
 
     def wrap(self, root: Callable[[], nn.Module], stock: Callable[[], nn.Module]) -> nn.Module:
         return root()
 
-    def before_optimizer(self, model: nn.Module, wrapped: nn.Module) -> None:
+    def before_optimizer(self, model: nn.Module, wrapped: nn.Module, accelerator: Accelerator) -> None:
         self.reshard(model)
         now = _parameters(model)
         if changed := [name for name in now | self.parameters if now.get(name) is not self.parameters.get(name)]:
@@ -106,6 +161,14 @@ class Fsdp(Layout):
                 f"'{changed[0]}' was added, replaced or removed after the model had been sharded, so the ranks would "
                 "not train it together. Change the model before the trainer's first train, evaluate or predict."
             )
+
+    def build_optimizer(self, model: nn.Module, create: Callable[[], Optimizer]) -> Optimizer:
+        self.reshard(model)
+        optimizer = super().build_optimizer(model, create)
+        if isinstance(inner := getattr(optimizer, "optimizer", optimizer), Optimizer):
+            # A callback may have run the model since the backward pass, and what that gathered is stale now.
+            inner.register_step_post_hook(lambda *_: self.reshard(model))
+        return optimizer
 
     def check_optimizer(self, optimizer: Optimizer) -> None:
         held = (parameter for group in optimizer.param_groups for parameter in group["params"])
@@ -132,12 +195,8 @@ class Fsdp(Layout):
             local(target).copy_(self.pieces[name].cut(whole) if name in self.pieces else whole)
 
     def finish_gradients(self) -> None:
-        """Average the gradients that the sharding engine does not see."""
-        whole = [parameter for name, parameter in self.trainable.items() if name not in self.pieces]
-        for parameter in whole:
-            if parameter.grad is None:  # unused, but perhaps on this rank only
-                parameter.grad = torch.zeros_like(parameter)
-        sum_over_ranks([p.grad.div_(ranks.world_size()) for p in whole if p.grad is not None], self.device.torch_device)
+        finish_step(self.trainable, self.pieces, self.used, self.device.torch_device)
+        self.used.clear()
 
     def clip_gradients(self, max_norm: float, stock: Callable[[], torch.Tensor]) -> torch.Tensor:
         """With one sum over ranks and no read by the host. Stock would take this rank's pieces for the model."""
@@ -161,24 +220,3 @@ class Fsdp(Layout):
 
 def _parameters(model: nn.Module) -> dict[str, torch.Tensor]:
     return {name: tensor for name, tensor in unique_tensors(model).items() if isinstance(tensor, nn.Parameter)}
-
-
-def _only_with_whole_weights(
-    name: str, method: Callable[..., object], *positional: object, **keywords: object
-) -> object:
-    if keywords.get("state_dict") is None:
-        raise RuntimeError(
-            f"{name} cannot work on this model, since each rank holds only a piece of its weights. Call "
-            "trainer.save_model(folder) on every rank, and load that folder to merge or upload it."
-        )
-    return method(*positional, **keywords)
-
-
-def sum_over_ranks(tensors: list[torch.Tensor], device: torch.device, group: dist.ProcessGroup | None = None) -> None:
-    """In place, in one collective."""
-    if not any(tensor.numel() for tensor in tensors):
-        return
-    flat = torch.cat([tensor.flatten().float() for tensor in tensors]).to(device)
-    dist.all_reduce(flat, group=group)
-    for tensor, total in zip(tensors, flat.split([tensor.numel() for tensor in tensors]), strict=True):
-        tensor.copy_(total.view(tensor.shape))

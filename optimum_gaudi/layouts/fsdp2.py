@@ -13,8 +13,11 @@ from torch.distributed.fsdp import (
     register_fsdp_forward_method,
 )
 
+from ..internals import before_reducing, make_root
 from ..structure import first_names, named_tensors, replace_tensors, restore_ties, unique_tensors
-from .fsdp import Fsdp, sum_over_ranks
+from .appearance import keep_class_name
+from .fsdp import Fsdp
+from .gradients import sum_over_ranks
 from .mesh import data_mesh, position
 from .pieces import Piece, chunk_span, local
 from .tensor_parallel import SplitPiece, TensorParallel
@@ -51,14 +54,31 @@ class Fsdp2(Fsdp):
             offload_policy=CPUOffloadPolicy(pin) if self.options.cpu_offload else OffloadPolicy(),
             ignored_params={model.get_parameter(name) for name in whole},
         )
+        classes = {unit: type(unit) for unit in (*self.units, model)}
         units = [shard(unit, reshard_after_forward=self.options.reshard_after_forward) for unit in self.units]
         # The root's weights (embeddings, head) are needed again as soon as backward starts.
-        for unit in (*units, shard(model, reshard_after_forward=False)):
-            unit.set_force_sum_reduction_for_comms(True)  # hccl has no AVG
+        root = shard(model, reshard_after_forward=False)
         self._allocate(model)
+        fill = partial(self._fill_gradient, {weight: name for name, weight in model.named_parameters()})
+        for unit in (*units, root):
+            unit.set_force_sum_reduction_for_comms(True)  # hccl has no AVG
+            before_reducing(unit, fill)
+        for module, original in classes.items():
+            keep_class_name(module, original)
+        for layer in self.root_layers(model, whole):  # a script may call them, or the decoder, by themselves
+            layer.register_forward_pre_hook(
+                partial(_gather_root, root, set(layer.parameters(recurse=False))), prepend=True
+            )
         if hasattr(model, "generate"):
             register_fsdp_forward_method(model, "generate")
         return model
+
+    def _fill_gradient(self, names: dict[torch.Tensor, str], piece: torch.Tensor, gathered: torch.Tensor) -> None:
+        """FSDP2 reduces the gradients that there are, so ranks that used different weights would mix them up."""
+        if gathered.grad is not None:
+            self.used.add(names[piece])
+        elif gathered.requires_grad:
+            gathered.grad = torch.zeros_like(gathered)
 
     def _piece(self, name: str, shape: torch.Size) -> Piece:
         shards, first_copy = position(self.mesh, "dp_shard"), position(self.mesh, "dp_replicate")[1] == 0
@@ -100,6 +120,13 @@ class Fsdp2(Fsdp):
         return self.mesh.ndim == 1 and name in self.pieces
 
     def reshard(self, model: nn.Module) -> None:
-        for module in model.modules():
+        for module in (*self.units, model):
             if isinstance(module, FSDPModule):
                 module.reshard()
+
+
+@torch.compiler.disable
+def _gather_root(root: FSDPModule, pieces: set[nn.Parameter], layer: nn.Module, inputs: object) -> None:
+    if not pieces.isdisjoint(layer.parameters(recurse=False)):
+        make_root(root)
+        root.unshard()

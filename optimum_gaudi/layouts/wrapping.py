@@ -7,6 +7,7 @@ from torch import nn
 
 from ..settings.fsdp import FsdpOptions
 from ..structure import find_blocks
+from .paths import optional_parts
 
 
 class FsdpArguments(TypedDict):
@@ -30,9 +31,11 @@ def find_units(model: nn.Module, options: FsdpOptions) -> list[nn.Module]:
     if options.wrap_policy == "NO_WRAP":
         return []
     if options.wrap_policy == "SIZE_BASED_WRAP":
-        units = _by_size(model, options.min_num_params)[0]
+        units = _always_run(model, _by_size(model, options.min_num_params)[0])
+    elif options.wrap_classes:
+        units = _by_class(model, options.wrap_classes)
     else:
-        units = _by_class(model, options.wrap_classes) if options.wrap_classes else find_blocks(model)
+        units = _always_run(model, find_blocks(model))
     # A reversible layer runs its parts again outside its forward, where only the root's weights are gathered.
     units = [unit for unit in units if not any(name.startswith("backward") for name in dir(type(unit)))]
     # A tied weight must belong to one unit, so a module that shares one with the outside stays with the root.
@@ -40,8 +43,14 @@ def find_units(model: nn.Module, options: FsdpOptions) -> list[nn.Module]:
     return [unit for unit in units if unit is not model and all(uses[w] == n for w, n in _uses(unit).items())]
 
 
+def _always_run(model: nn.Module, units: list[nn.Module]) -> list[nn.Module]:
+    """A rank that skipped a unit would leave the others waiting to gather it."""
+    optional = {module for part in optional_parts(model) for module in part.modules()}
+    return [unit for unit in units if unit not in optional]
+
+
 def _block_names(model: nn.Module) -> list[str]:
-    return sorted({type(block).__name__ for block in find_blocks(model)})
+    return sorted({type(block).__name__ for block in _always_run(model, find_blocks(model))})
 
 
 def _uses(module: nn.Module) -> Counter[nn.Parameter]:

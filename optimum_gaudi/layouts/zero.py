@@ -13,11 +13,16 @@ from ..devices.base import Device
 from ..internals import DEEPSPEED_NAMES, check_names, disable_deepspeed_op, is_zero3_parameter, whole_shape
 from ..loading.host_memory import releasing_freed_memory
 from ..loading.transfer import agree_on_model, warn_of_private_copies
+from ..messages import warn_rank_zero
 from ..settings import LayoutSettings
 from ..structure import find_blocks, unique_tensors
+from .appearance import refuse_copies
 from .base import Layout
+from .lockstep import Lockstep
 from .optimizers import require_elementwise
+from .paths import branches, forks, later_blocks, optional_weights
 from .pieces import local
+from .quantized import carry_as
 
 
 def check_launch() -> None:
@@ -38,6 +43,12 @@ def connect_on_cpu() -> None:
     deepspeed.init_distributed("gloo")
 
 
+_SAME_PATH = (
+    "DeepSpeed needs every rank to run the same weights. Use fsdp=True (FSDP2) or DDP, which allow this, or give "
+    "every batch the same kinds of input."
+)
+
+
 class Zero(Layout):
     storage = "deepspeed"
 
@@ -45,6 +56,8 @@ class Zero(Layout):
         super().__init__(settings, device)
         check_names(DEEPSPEED_NAMES)
         self.plugin = plugin
+        self.trained: dict[str, nn.Parameter] = {}  # until the warning that one was not used
+        self.used: set[torch.Tensor] = set()  # in this step
 
     def describe(self) -> str:
         return f"DeepSpeed ZeRO-{self.plugin.zero_stage} over {ranks.world_size()} ranks"
@@ -52,11 +65,32 @@ class Zero(Layout):
     @releasing_freed_memory()
     def distribute(self, model: nn.Module, placeholders: bool, accelerator: Accelerator) -> nn.Module:
         self.state_keys = list(model.state_dict())
+        carry_as(model, self._dtype(), self.device.torch_device)
         if self.plugin.zero_stage == 3:
             self._partition(model)
+            refuse_copies(model, "ZeRO-3")
         elif placeholders:
             self._replicate(model)
+        if ranks.world_size() > 1 and (exits := forks(model)):
+            self._require_same_path(model, exits)
         return model
+
+    def _require_same_path(self, model: nn.Module, exits: list[nn.Module]) -> None:
+        from deepspeed.utils import z3_leaf_module
+
+        lockstep, optional = Lockstep(model, _SAME_PATH), optional_weights(model)
+        if any(weight.requires_grad or self.plugin.zero_stage == 3 for weight in optional.values()):
+            warn_rank_zero(
+                f"A batch can skip parts of this model, such as '{next(iter(optional))}'. The run will stop if that "
+                f"happens on some ranks only. {_SAME_PATH}"
+            )
+        if self.plugin.zero_stage < 3:
+            trained = (m for m in model.modules() if any(w.requires_grad for w in m.parameters(recurse=False)))
+            lockstep.compare_before_backward(trained)
+            return
+        at_once = {module for leaf in filter(z3_leaf_module, model.modules()) for module in leaf.modules()}
+        exits, later = [fork for fork in exits if fork not in at_once], later_blocks(model)
+        lockstep.compare_at((part for fork in exits for part in branches(fork) if part not in later), exits)
 
     def _partition(self, model: nn.Module) -> None:
         import deepspeed
@@ -65,6 +99,9 @@ class Zero(Layout):
         warn_of_private_copies(model)
         if self.settings.use_zero3_leaf_promotion:
             deepspeed.utils.set_z3_leaf_modules(model, list({type(block) for block in find_blocks(model)}))
+        in_blocks = {module for block in find_blocks(model) for module in block.modules()}
+        if routers := {type(fork) for fork in forks(model) if fork in in_blocks}:  # their experts are gathered together
+            deepspeed.utils.set_z3_leaf_modules(model, list(routers))
         # One parameter at a time: to the device, broadcast from rank 0, partitioned.
         config, first = self.plugin.hf_ds_config, None
         for name, weight in model.named_parameters():
@@ -89,8 +126,21 @@ class Zero(Layout):
         if self.plugin.zero_stage:
             require_elementwise(optimizer, f"ZeRO-{self.plugin.zero_stage}")
 
-    def after_optimizer(self, parameters: list[nn.Parameter], max_norm: float) -> None:
+    def after_optimizer(self, wrapped: nn.Module, parameters: list[nn.Parameter], max_norm: float) -> None:
         """DeepSpeed keeps fp32 copies of its own, so weights of 16 bits need no warning."""
+        self.trained = {name: weight for name, weight in wrapped.named_parameters() if weight.requires_grad}
+        for weight in parameters:
+            weight.register_post_accumulate_grad_hook(self.used.add)
+
+    def finish_gradients(self) -> None:
+        if unused := [name.removeprefix("module.") for name, w in self.trained.items() if w not in self.used]:
+            self.trained = {}
+            warn_rank_zero(
+                f"'{unused[0]}' and {len(unused) - 1} more trained weights got no gradient in this step. One process "
+                "would leave them alone, but DeepSpeed applies weight decay and momentum to them. Freeze those that "
+                "are never used, or use fsdp=True (FSDP2) or DDP."
+            )
+        self.used.clear()
 
     def load_full(self, name: str, target: torch.Tensor, whole: torch.Tensor) -> None:
         import deepspeed

@@ -3,7 +3,7 @@
 import copy
 import inspect
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any, TypeVar, overload
@@ -63,7 +63,7 @@ def from_pretrained(model_class: Any, name_or_path: Name, *, dtype: Dtype = None
         name_or_path: A folder, or a name on the Hub.
         dtype: The weights' dtype, or "auto" for the file's. By default bf16 on an accelerator and fp32 on the CPU.
         **kwargs: Passed on. With `device_map`, `quantization_config`, `gguf_file`, `distributed_config` or
-            `output_loading_info`, every rank loads for itself.
+            `output_loading_info`, and for a quantized checkpoint, every rank loads for itself.
     """
     old_dtype = kwargs.pop("torch_dtype", None)
     kwargs["dtype"] = dtype or old_dtype or (torch.float32 if _on_cpu() else torch.bfloat16)
@@ -72,6 +72,8 @@ def from_pretrained(model_class: Any, name_or_path: Name, *, dtype: Dtype = None
     if not shared or any(kwargs.get(option) for option in _PLACING_OPTIONS):
         return model_class.from_pretrained(name_or_path, **kwargs)
     try:
+        if _is_quantized(name_or_path, kwargs):  # its scales are no tensors of the model, so they would not be sent
+            return model_class.from_pretrained(name_or_path, **kwargs)
         with _whole_parameters():
             if ranks.rank() > 0:
                 return _skeleton(model_class, name_or_path, kwargs)
@@ -82,6 +84,14 @@ def from_pretrained(model_class: Any, name_or_path: Name, *, dtype: Dtype = None
         raise
     model._loaded_for_sharding = True
     return model
+
+
+def _is_quantized(name_or_path: Name, kwargs: Mapping[str, object]) -> bool:
+    config = kwargs.get("config") or name_or_path
+    if isinstance(config, str | os.PathLike):
+        hub = {key: kwargs[key] for key in _HUB_OPTIONS if key in kwargs}
+        return bool(PreTrainedConfig.get_config_dict(config, **hub)[0].get("quantization_config"))
+    return bool(getattr(config, "quantization_config", None))
 
 
 @contextmanager

@@ -13,6 +13,8 @@ from ..fp8.layers import Fp8Layers
 from ..fp8.recipe import Recipe
 from ..internals import is_fsdp1_parameter, whole_shape
 from ..layouts.base import Layout
+from ..layouts.paths import backward_on_every_rank
+from ..layouts.quantized import keep_packing
 from ..loading.pretrained import claim_placeholders
 from ..messages import warn_rank_zero
 from ..settings import CompileSettings
@@ -34,6 +36,11 @@ def prepare(model: nn.Module, args: GaudiArgumentsMixin, layout: Layout, acceler
     placeholders = claim_placeholders(model)
     weights, device = _main_dtype(model), layout.device
     device.disable_hub_kernels(model)
+    keep_packing(model)
+    if ranks.world_size() > 1:
+        backward_on_every_rank(model)
+    if layout.plugin_view:
+        layout.plugin_view.warn_of_changes()
     layout.plan(model)
     fp8 = None
     if args.fp8:
