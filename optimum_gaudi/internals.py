@@ -37,11 +37,13 @@ NAMES = {
     "accelerate.accelerator": "_is_accelerate_prepared",
     "accelerate.data_loader": "_iter_with_no_split _iter_with_split",
     "accelerate.state": "_shared_state",
-    "torch.distributed.distributed_c10d": "_get_default_store",
+    "torch.distributed.distributed_c10d": "_get_default_store _world",
     "torch.distributed.fsdp._common_utils": "_fsdp_flattened _fsdp_wrapped_module",
-    "torch.distributed.fsdp._fully_shard._fsdp_param_group": "_unsharded_param fsdp_params post_backward sharded_param",
+    "torch.distributed.fsdp._fully_shard._fsdp_param_group": """_all_gather_result _partial_reduce_output
+        _post_forward_indices _unsharded_param fsdp_params post_backward sharded_param""",
     "torch.distributed.fsdp._fully_shard._fully_shard": "_get_fsdp_state",
-    "torch.distributed.fsdp._fully_shard._fsdp_state": "_lazy_init post_backward",
+    "torch.distributed.fsdp._fully_shard._fsdp_state": """_lazy_init _state_ctx _training_state iter_forward_root
+        post_backward post_backward_final_callback_queued""",
     "torch.distributed.fsdp._init_utils": "_handle _is_root _HYBRID_SHARD_ZERO2",
     "torch.nn.modules.batchnorm": "_BatchNorm",
     "torch.nn.modules.module": f"_call_impl _compiled_call_impl _modules _parameters {_HOOKS} {_GLOBAL_HOOKS}",
@@ -162,6 +164,28 @@ def forget_accelerate(model: nn.Module) -> None:
 
 def forget_fsdp_plugin() -> None:
     AcceleratorState._shared_state.pop("fsdp_plugin", None)
+
+
+def abandon_pass(unit: FSDPModule) -> None:
+    """Forget a pass that an error cut short. torch 2.13 has `reset_iter_state`, but it keeps whole gradients."""
+    state = unit._get_fsdp_state()
+    state._training_state = idle = type(state._training_state).IDLE
+    state._state_ctx.iter_forward_root, state._state_ctx.post_backward_final_callback_queued = None, False
+    if (group := state._fsdp_param_group) is not None:
+        group._training_state, group._all_gather_result, group._partial_reduce_output = idle, None, None
+        group._post_forward_indices.clear()
+        for parameter in group.fsdp_params:
+            parameter.unsharded_accumulated_grad = None
+            if hasattr(parameter, "_unsharded_param"):
+                parameter._unsharded_param.grad = None
+
+
+def collectives_started() -> list[int] | None:
+    """In each of this rank's groups. None if the backend does not count them."""
+    try:
+        return [group._get_sequence_number_for_group() for group in dist.distributed_c10d._world.pg_names]
+    except RuntimeError:
+        return None
 
 
 def is_fsdp1_parameter(weight: torch.Tensor) -> bool:

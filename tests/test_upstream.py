@@ -109,6 +109,7 @@ def test_private_names_stay_in_three_files_and_are_all_checked():
     checked = {*upstream.HOOKS, *upstream.ATTRIBUTES.split(), *" ".join(internals.NAMES.values()).split()}
     assert found.keys() - checked == {
         "_dynamo",  # torch's documented way to these settings
+        "_get_sequence_number_for_group",  # a method in C++, so that calling it would raise if it were gone
         "_version",  # a tensor's, so that reading it would raise if it were gone
         "_compute_loss",  # TRL's, which is only looked for
     }

@@ -53,6 +53,9 @@ class Layout(ABC):
     def check_ready_made_optimizer(self) -> None:
         """Called when the constructor was given an optimizer or a scheduler."""
 
+    def check_retries(self) -> None:
+        """Called before training with `auto_find_batch_size`. A layout that cannot `recover` refuses here."""
+
     def plan(self, model: nn.Module) -> None:
         """Decide how the model is cut across ranks. The weights stay where they are."""
 
@@ -105,6 +108,9 @@ class Layout(ABC):
     def clip_gradients(self, max_norm: float, stock: Callable[[], torch.Tensor]) -> torch.Tensor:
         """Clip by the norm of the whole model's gradient, and return it. With a `max_norm` of 0, only measure."""
         return stock()
+
+    def recover(self, model: nn.Module) -> None:
+        """Forget a step that every rank left at the same point, for lack of memory."""
 
     # Evaluation
 

@@ -132,6 +132,12 @@ class Fsdp1(Fsdp):
         return optimizer
 
     @torch.no_grad()
+    def check_retries(self) -> None:
+        raise ValueError(
+            "auto_find_batch_size=True cannot be used with FSDP1, which cannot go on after a pass that failed. "
+            'Use FSDP2, with fsdp_config={"version": 2}, or set the batch size yourself.'
+        )
+
     def reshard(self, model: nn.Module) -> None:
         # Only a backward pass, or leaving this context, puts a unit's parameters back.
         for unit in filter(is_gathered, self._wrappers):

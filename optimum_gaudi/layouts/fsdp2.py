@@ -13,7 +13,7 @@ from torch.distributed.fsdp import (
     register_fsdp_forward_method,
 )
 
-from ..internals import before_reducing, make_root
+from ..internals import abandon_pass, before_reducing, make_root
 from ..structure import first_names, named_tensors, replace_tensors, restore_ties, unique_tensors
 from .appearance import keep_class_name
 from .fsdp import Fsdp
@@ -118,6 +118,13 @@ class Fsdp2(Fsdp):
     def _holds_even_rows(self, name: str) -> bool:
         """On a flat mesh each rank's piece is its even share of the rows, so nothing has to travel."""
         return self.mesh.ndim == 1 and name in self.pieces
+
+    def recover(self, model: nn.Module) -> None:
+        self.device.synchronize()
+        for module in (*self.units, model):
+            if isinstance(module, FSDPModule):
+                abandon_pass(module)
+        self.used.clear()
 
     def reshard(self, model: nn.Module) -> None:
         for module in (*self.units, model):

@@ -123,6 +123,10 @@ class GaudiTrainerMixin(_Trainer):
         finally:
             self._gaudi.end_training()
 
+    def _inner_training_loop(self, batch_size: int | None = None, *positional: Any, **keywords: Any) -> TrainOutput:
+        with self._gaudi.attempt(self, batch_size or 0) if self.args.auto_find_batch_size else nullcontext():
+            return super()._inner_training_loop(batch_size, *positional, **keywords)
+
     def set_initial_training_values(self, args: TrainingArguments, dataloader: Loader) -> Any:
         if shard := even_shard(dataloader):
             shard.even_batches = True  # every rank must count the same steps; no example counts twice either way

@@ -141,7 +141,7 @@ class Replicas:
         if loss is not None:
             if outputs is not None and getattr(self.trainer.args, "predict_with_generate", False):
                 loss = share.by_labels(loss)  # that step takes the model's loss without `compute_loss`
-            self._loss = loss = mean_over_ranks(share.by_rows(loss).to(self.trainer.args.device))
+            self._loss = loss = mean_over_ranks(share.by_rows(loss.mean()).to(self.trainer.args.device))
         return loss, outputs, labels
 
     def _for_metrics(self, usual: Callable[[object], object], keeps_all: bool, data: object) -> object:
@@ -149,7 +149,8 @@ class Replicas:
         loss, self._loss = self._loss, None
         if loss is not None and getattr(data, "ndim", 0) == 1:  # it comes first, as a copy for each row of a full batch
             last = state.end_of_dataloader and state.remainder > 0 and not keeps_all
-            return loss.repeat(args.eval_batch_size * self.count)[: state.remainder if last else None]
+            rows = args.eval_batch_size * (1 if self.trainer.accelerator.split_batches else self.count)
+            return loss.repeat(rows)[: state.remainder if last else None]
         if share.uneven or (args.eval_use_gather_object and self.deals):
             return share.gather(args.device, data, once=True, lists=args.eval_use_gather_object)
         return usual(data)

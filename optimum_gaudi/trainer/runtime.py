@@ -9,6 +9,7 @@ from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import TYPE_CHECKING, cast
 
+from accelerate.utils.memory import should_reduce_batch_size
 from torch import nn
 from torch.optim import Optimizer
 from transformers import PreTrainedModel
@@ -19,6 +20,7 @@ from ..devices import device_for
 from ..devices.base import Device, OptimizerChoice
 from ..layouts import choose_layout
 from ..layouts.base import Layout
+from ..layouts.recovery import agree_to_retry
 from ..settings import BatchSettings, CompileSettings, LayoutSettings
 from ..settings.fsdp import FsdpOptions
 from ..settings.gaudi_config import GaudiConfig
@@ -71,6 +73,18 @@ class Runtime:
         return BatchPipeline(Shortcuts(trainer.model, root, self.layout, settings, _reason_to_keep_batches(trainer)))
 
     # Training
+
+    @contextmanager
+    def attempt(self, trainer: "GaudiTrainerMixin", batch_size: int) -> Iterator[None]:
+        """Spans each of `auto_find_batch_size`'s tries."""
+        self.layout.check_retries()
+        try:
+            yield
+        except RuntimeError as error:
+            if should_reduce_batch_size(error):
+                agree_to_retry(batch_size, error)
+                self.layout.recover(trainer.model)
+            raise
 
     def before_optimizer(self, trainer: "GaudiTrainerMixin") -> None:
         if fp8 := self.prepare(trainer).fp8:

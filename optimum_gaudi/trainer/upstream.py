@@ -5,7 +5,7 @@ such swap is here, with its reason. The reasons hold for transformers 5.25 to 5.
 """
 
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import wraps
 from pathlib import Path
@@ -32,6 +32,7 @@ HOOKS = {
     "_get_grad_norm": "model grad_norm",
     "_get_num_items_in_batch": "batch_samples device",
     "_get_output_dir": "trial",
+    "_inner_training_loop": "batch_size",
     "_load_best_model": "",
     "_load_from_checkpoint": "resume_from_checkpoint",
     "_load_optimizer_and_scheduler": "checkpoint",
@@ -169,7 +170,8 @@ def own_labels(trainer: Trainer, batch: object) -> torch.Tensor:
         override(trainer, "model_accepts_loss_kwargs", True),
         override(trainer.args, "average_tokens_across_devices", False),
     ):
-        count = Trainer._get_num_items_in_batch(trainer, [batch], trainer.args.device)
+        batches = [batch] if isinstance(batch, Mapping) else []
+        count = Trainer._get_num_items_in_batch(trainer, batches, trainer.args.device)
     return count if torch.is_tensor(count) else torch.zeros((), device=trainer.args.device)
 
 

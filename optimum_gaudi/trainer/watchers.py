@@ -110,6 +110,7 @@ class Preemption(TrainerCallback):
 
     def on_train_begin(self, *_: object, **__: object) -> None:
         self.signalled = self.due = False
+        self.restore_handler()  # `auto_find_batch_size` begins again
         self._earlier_handler = signal.signal(signal.SIGTERM, lambda *_: setattr(self, "signalled", True))
 
     def on_step_end(self, args: object, state: object, control: TrainerControl, **_: object) -> None:

@@ -6,7 +6,6 @@ import pytest
 import torch
 import transformers as hf
 
-from ..support.models import collate
 from .compare import assert_same, one_process, outcome, rows_of
 
 pytestmark = pytest.mark.slow
@@ -86,7 +85,7 @@ def predict(job, kind, count, stock=False):
     seen = []
 
     def metrics(output, compute_result=True):
-        seen.append([np.asarray(output.label_ids), np.asarray(output.losses)])
+        seen.append([np.asarray(output.label_ids).clip(min=0), np.asarray(output.losses)])
         return {"calls": len(seen)}
 
     trainer = job.but(include_for_metrics=["loss"]).trainer(stock, compute_metrics=metrics)

@@ -1,0 +1,35 @@
+"""`auto_find_batch_size` on several ranks: they may start again only if all ran out of memory at the same point."""
+
+import json
+from datetime import timedelta
+from itertools import count
+
+import torch.distributed as dist
+
+from .. import ranks
+from ..internals import collectives_started, default_store
+
+PATIENCE = timedelta(seconds=60)
+_attempts = count()
+
+
+def agree_to_retry(batch_size: int, cause: Exception) -> None:
+    """A rank that had enough memory waits in a collective and cannot be called back, so then the job must end."""
+    if ranks.world_size() == 1:
+        return
+    attempt, store, own = next(_attempts), default_store(), json.dumps(collectives_started()).encode()
+    keys = [f"optimum_gaudi/memory/{attempt}/{rank}" for rank in range(ranks.world_size())]
+    store.set(keys[ranks.rank()], own.decode())
+    try:
+        store.wait(keys, PATIENCE)
+        if all(store.get(key) == own for key in keys):
+            return
+    except dist.DistError:
+        pass
+    error = RuntimeError(  # in words that accelerate does not take for a reason to retry
+        f"Rank {ranks.rank()} has too little memory for a batch of {batch_size}, but not every rank failed at the same "
+        "point, so auto_find_batch_size=True cannot start them again together. Lower per_device_train_batch_size, or "
+        "pad all batches to one length."
+    )
+    ranks.share_failure(error)
+    raise error from cause
