@@ -31,6 +31,7 @@ test: $(READY)
 	$(BIN)/pytest --numprocesses 2 --durations=20 --device sim
 
 test-slow: $(READY)
+	$(BIN)/pip install --quiet --no-deps --requirement tests/optimizers.txt
 	$(BIN)/pytest --numprocesses 2 --durations=20 -m slow --device cpu
 	$(BIN)/pytest --numprocesses 2 --durations=20 -m slow --device sim
 

@@ -5,6 +5,7 @@ offset, in the form that `torch.distributed.checkpoint` can read.
 """
 
 import json
+from collections import deque
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -17,10 +18,11 @@ from torch.optim import Optimizer
 
 from .. import ranks
 from ..layouts.base import Layout
+from ..layouts.optimizers import layers_like
 from ..layouts.pieces import Piece, chunk_span
 from ..structure import unique_tensors
 from ..tensors import dtype_name
-from .trees import load_tree, save_tree
+from .trees import decode, encode, load_tree, save_tree
 
 SHARDS = "optimizer_shards"
 SETTINGS = "optimizer_settings.safetensors"
@@ -44,25 +46,21 @@ def save_optimizer(model: nn.Module, optimizer: Optimizer, layout: Layout, folde
     layout.reshard(model)
     named = _named_groups(model, optimizer)
     parameters = {name: parameter for group in named for name, parameter in group.items()}
-    small: State = {}
-    dtypes: dict[str, dict[str, str]] = {}
-    for name, parameter in parameters.items():
-        for key, value in optimizer.state.get(parameter, {}).items():
-            if isinstance(value, torch.Tensor) and value.ndim and value.shape == parameter.shape:
-                dtypes.setdefault(name, {})[key] = dtype_name(value.dtype)
-            else:
-                small.setdefault(name, {})[key] = value
-    # FSDP1 keeps no state on a rank whose piece of a parameter is empty.
-    dtypes = {
-        name: keys for theirs in ranks.all_gather_json("optimizer dtypes", dtypes) for name, keys in theirs.items()
-    }
-    small = _merge(small)
-    shards, offsets = {}, {}
+    # FSDP1 does not step a parameter on a rank whose piece of it is empty, so that rank's entries mean nothing.
+    parts = {name: _split(optimizer.state.get(p, {}), p) for name, p in parameters.items() if p.numel()}
+    own = {name: {key: dtype_name(value.dtype) for key, value in large.items()} for name, (large, _) in parts.items()}
+    everyones = ranks.all_gather_json("optimizer dtypes", own)
+    dtypes = {name: keys for theirs in everyones for name, keys in theirs.items() if keys}
+    small = {name: rest for name, (_, rest) in parts.items() if rest}
+    missed = {name: rest for name, rest in small.items() if any(name not in theirs for theirs in everyones)}
+    for theirs in ranks.all_gather_json("optimizer counters", encode(missed)):
+        small = decode(theirs) | small
+    shards, offsets, shared = {}, {}, _shared(optimizer.state_dict())
     for name, keys in dtypes.items():
         parameter = parameters[name]
         rows = _own_rows(layout.full_shape(name, parameter))
         for key, dtype in keys.items():
-            value = optimizer.state.get(parameter, {}).get(key)
+            value = parts[name][0].get(key) if name in parts else None
             value = torch.zeros_like(parameter, dtype=getattr(torch, dtype)) if value is None else value
             if (values := layout.gather_rows(name, value, rows)).numel():
                 shards[f"{name}/{key}"] = values.contiguous()
@@ -73,24 +71,41 @@ def save_optimizer(model: nn.Module, optimizer: Optimizer, layout: Layout, folde
             metadata = {_OFFSETS: json.dumps(offsets), "DCP_VERSION": "1.0", "format": "pt"}
             save_file(shards, folder / SHARDS / f"rank-{ranks.rank():05}.safetensors", metadata)
         if leader:
-            groups = [own | {"params": list(names)} for own, names in zip(optimizer.param_groups, named, strict=True)]
-            save_tree({"groups": groups, "small": small, "sharded": dtypes}, folder / SETTINGS)
+            groups = [g | {"params": list(names)} for g, names in zip(optimizer.param_groups, named, strict=True)]
+            save_tree({"groups": groups, "small": small | shared, "sharded": dtypes}, folder / SETTINGS)
 
 
-def _merge(small: State) -> State:
-    """Add the counters that only other ranks have."""
-    counters = {
-        name: {key: (float(value), torch.is_tensor(value)) for key, value in entries.items() if _is_counter(value)}
-        for name, entries in small.items()
-    }
-    for theirs in ranks.all_gather_json("optimizer counters", counters):
-        for name, entries in theirs.items():
-            small.setdefault(name, {key: torch.tensor(v) if tensor else int(v) for key, (v, tensor) in entries.items()})
-    return small
+def _shared(saved: dict[str, Any]) -> State:
+    """The counters that belong to no parameter, under two names that no parameter can have."""
+
+    def counters(entries: dict[str, object]) -> dict[str, object]:
+        named = {key: value for key, value in entries.items() if isinstance(key, str)}
+        return {key: v for key, v in named.items() if isinstance(v, int | float) or getattr(v, "ndim", None) == 0}
+
+    return {".state": counters(saved.get("state", {})), ".beside": counters(saved)}
 
 
-def _is_counter(value: object) -> bool:
-    return isinstance(value, int) or (torch.is_tensor(value) and value.ndim == 0)
+def _split(entries: dict[str, object], parameter: torch.Tensor) -> tuple[dict[str, torch.Tensor], dict[str, object]]:
+    """The tensors that are laid out like the parameter, and the rest. Several under one key become `key[0]` and on."""
+    large, rest = {}, {}
+    for key, value in entries.items():
+        layers = layers_like(value, parameter)
+        if not layers:
+            rest[key] = value
+        elif layers[0] is value:
+            large[key] = layers[0]
+        else:
+            large |= {f"{key}[{index}]": layer for index, layer in enumerate(layers)}
+            rest[key] = type(value)([None] * len(layers)) if isinstance(value, list | tuple | deque) else None
+    return large, rest
+
+
+def _join(entries: dict[str, Any]) -> None:
+    """The reverse of `_split`, on both of its results in one dict."""
+    for key in [key for key in entries if f"{key}[0]" in entries]:
+        count = sum(f"{key}[{index}]" in entries for index in range(len(entries)))
+        layers = [entries.pop(f"{key}[{index}]") for index in range(count)]
+        entries[key] = torch.stack(layers) if entries[key] is None else type(entries[key])(layers)
 
 
 def load_optimizer(
@@ -119,7 +134,9 @@ def load_optimizer(
         kept = {key: group[key] for key in ("fused", "foreach", "capturable") if key in group}
         new_groups.append(group | saved | kept | {"params": [index[name] for name in names]})
     entries = {index[name]: state[name] for name in parameters if name in state}
-    optimizer.load_state_dict({"state": entries, "param_groups": new_groups})
+    optimizer.load_state_dict(
+        {"state": entries | state.get(".state", {}), "param_groups": new_groups} | state.get(".beside", {})
+    )
 
     def regroup(saved: object) -> object:
         return [saved[origin] for origin in origins] if isinstance(saved, list) and len(saved) == len(groups) else saved
@@ -148,6 +165,8 @@ def _read_shards(parameters: dict[str, torch.Tensor], layout: Layout, folder: Pa
         values, (name, _, key) = wanted.pop(full_key), full_key.rpartition("/")
         state.setdefault(name, {})[key] = target = torch.zeros_like(parameters[name], dtype=values.dtype)
         layout.load_rows(name, target, own, values)
+    for entries in state.values():
+        _join(entries)
     return state, settings["groups"]
 
 
@@ -186,13 +205,20 @@ def _read_stock(
         )
     in_order = list(parameters) if len(named) == len(saved["param_groups"]) else stock_order
     names = dict(zip(keys, keys if by_name else in_order, strict=True))
-    state: State = {}
-    for position, entries in saved["state"].items():
-        name = names[position]
-        for key, value in entries.items() if name in parameters else ():
-            if torch.is_tensor(value) and value.ndim and value.shape == layout.full_shape(name, parameters[name]):
-                target = torch.zeros_like(parameters[name], dtype=value.dtype)
-                layout.load_full(name, target, value)
-                value = target
-            state.setdefault(name, {})[key] = value
-    return state, [{**group, "params": [names[key] for key in group["params"]]} for group in saved["param_groups"]]
+
+    def cut(name: str, value: object) -> object:
+        if isinstance(value, dict):
+            return {key: cut(name, item) for key, item in value.items()}
+        if isinstance(value, list | tuple | deque):
+            return type(value)(cut(name, item) for item in value)
+        whole = torch.empty(layout.full_shape(name, parameters[name]), device="meta")
+        layers = layers_like(value, whole)
+        pieces = [torch.zeros_like(parameters[name], dtype=layer.dtype) for layer in layers]
+        for piece, layer in zip(pieces, layers, strict=True):
+            layout.load_full(name, piece, layer)
+        return value if not layers else pieces[0] if layers[0] is value else torch.stack(pieces)
+
+    held = {names[key]: entries for key, entries in saved["state"].items() if names.get(key) in parameters}
+    state = {name: {key: cut(name, value) for key, value in entries.items()} for name, entries in held.items()}
+    groups = [{**group, "params": [names[key] for key in group["params"]]} for group in saved["param_groups"]]
+    return state | _shared(saved), groups

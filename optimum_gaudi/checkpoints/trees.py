@@ -1,7 +1,8 @@
-"""Nested Python values with tensors in one safetensors file, so that reading them unpickles nothing."""
+"""Nested Python values with tensors, as JSON or in one safetensors file, so that reading them unpickles nothing."""
 
 import json
 from collections import deque
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -18,42 +19,49 @@ _SEQUENCES: dict[str, type[list[object] | tuple[object, ...] | deque[object]]] =
 }
 
 
+def encode(value: object, store: Callable[[torch.Tensor], str] | None = None) -> object:
+    """What JSON can hold. `store` keeps a tensor elsewhere and returns its key; without it, the numbers are listed."""
+    if isinstance(value, torch.Tensor):
+        return {"tensor": store(value)} if store else {"numbers": [value.tolist(), dtype_name(value.dtype)]}
+    if isinstance(value, dict):
+        return {"dict": [[encode(key, store), encode(item, store)] for key, item in value.items()]}
+    if isinstance(value, torch.dtype):
+        return {"dtype": dtype_name(value)}
+    for name, kind in _SEQUENCES.items():
+        if isinstance(value, kind):
+            return {name: [encode(item, store) for item in value]}
+    if value is None or isinstance(value, bool | int | float | str):
+        return value
+    raise TypeError(f"a {type(value).__name__} cannot be stored without pickling")
+
+
+def decode(value: object, fetch: Callable[[str], torch.Tensor] | None = None) -> Any:
+    if not isinstance(value, dict):
+        return value
+    ((kind, content),) = value.items()
+    if kind == "tensor" and fetch:
+        return fetch(content)
+    if kind == "numbers":
+        return torch.tensor(content[0], dtype=getattr(torch, content[1]))
+    if kind == "dict":
+        return {decode(key, fetch): decode(item, fetch) for key, item in content}
+    if kind == "dtype":
+        return getattr(torch, content)
+    return _SEQUENCES[kind](decode(item, fetch) for item in content)
+
+
 def save_tree(tree: object, path: Path) -> None:
     tensors: dict[str, torch.Tensor] = {}
 
-    def encode(value: object) -> object:
-        if isinstance(value, torch.Tensor):
-            key = str(len(tensors))
-            tensors[key] = value.detach().to("cpu", copy=True).contiguous()
-            return {"tensor": key}
-        if isinstance(value, dict):
-            return {"dict": [[encode(key), encode(item)] for key, item in value.items()]}
-        if isinstance(value, torch.dtype):
-            return {"dtype": dtype_name(value)}
-        for name, kind in _SEQUENCES.items():
-            if isinstance(value, kind):
-                return {name: [encode(item) for item in value]}
-        if value is None or isinstance(value, bool | int | float | str):
-            return value
-        raise TypeError(f"a {type(value).__name__} cannot be stored without pickling")
+    def store(tensor: torch.Tensor) -> str:
+        key = str(len(tensors))
+        tensors[key] = tensor.detach().to("cpu", copy=True).contiguous()
+        return key
 
-    structure = json.dumps(encode(tree))
+    structure = json.dumps(encode(tree, store))
     save_file(tensors, path, metadata={"tree": structure})
 
 
 def load_tree(path: Path) -> Any:
     with safe_open(path, framework="pt") as file:
-
-        def decode(value: object) -> object:
-            if not isinstance(value, dict):
-                return value
-            ((kind, content),) = value.items()
-            if kind == "tensor":
-                return file.get_tensor(content).clone()
-            if kind == "dict":
-                return {decode(key): decode(item) for key, item in content}
-            if kind == "dtype":
-                return getattr(torch, content)
-            return _SEQUENCES[kind](map(decode, content))
-
-        return decode(json.loads(file.metadata()["tree"]))
+        return decode(json.loads(file.metadata()["tree"]), lambda key: file.get_tensor(key).clone())

@@ -4,6 +4,7 @@ import os
 from typing import TYPE_CHECKING
 
 import torch
+from transformers.training_args import OptimizerNames
 from transformers.utils import is_torch_hpu_available, is_torch_xla_available
 
 from .. import ranks
@@ -11,6 +12,7 @@ from ..devices import device_for
 from ..devices.xla import start_spmd
 from ..fp8.recipe import Recipe
 from ..layouts import zero
+from ..layouts.optimizers import require_step_after_backward
 from ..loading.pretrained import LoadingPlan, set_loading_plan
 from ..messages import warn_rank_zero
 from . import DeviceSettings
@@ -122,6 +124,7 @@ def after_connecting(args: "GaudiArgumentsMixin") -> None:
                 f"{name}={size} does not divide this job's {device.count} device(s). Choose a divisor, or start a "
                 f"multiple of {size} ranks: gaudi-spawn --world_size {size} script.py"
             )
+    require_step_after_backward(OptimizerNames(args.optim).value)
     options, plugin, on_cpu = FsdpOptions.read(args), args.deepspeed_plugin, args.device.type == "cpu"
     if plugin is not None and on_cpu:
         zero.connect_on_cpu()
