@@ -183,7 +183,8 @@ def abandon_pass(unit: FSDPModule) -> None:
 def collectives_started() -> list[int] | None:
     """In each of this rank's groups. None if the backend does not count them."""
     try:
-        return [group._get_sequence_number_for_group() for group in dist.distributed_c10d._world.pg_names]
+        groups = dist.distributed_c10d._world.pg_names
+        return [group._get_sequence_number_for_group() for group in groups]  # type: ignore[attr-defined]
     except RuntimeError:
         return None
 

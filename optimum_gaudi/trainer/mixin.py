@@ -207,7 +207,7 @@ class GaudiTrainerMixin(_Trainer):
         logs.update(device_metrics(self._gaudi.device))
         super().log(logs, start_time)
 
-    def hyperparameter_search(  # type: ignore[override]
+    def hyperparameter_search(  # type: ignore[override, unused-ignore]
         self,
         hp_space: Callable[..., dict[str, float]] | None = None,
         compute_objective: Objective | None = None,

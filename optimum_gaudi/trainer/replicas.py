@@ -96,7 +96,7 @@ class Replicas:
 
     def training_step(self, step: Callable[[Count], torch.Tensor], share: Share, count: Count) -> torch.Tensor:
         accelerator, backward = self.trainer.accelerator, self.trainer.accelerator.backward
-        with override(self.trainer._gaudi, "share", share):
+        with self.trainer._gaudi.working_on(share):
             if not share.uneven:
                 return step(count)
             with (  # a subclass's own loss or step goes through these two as well
@@ -136,7 +136,7 @@ class Replicas:
         share = self.latest_share()
         self.examples += sum(share.rows)
         self.weigh_labels([inputs], [share])
-        with override(self.trainer._gaudi, "share", share), upstream.changing_count(self.trainer, share.count_by_rows):
+        with self.trainer._gaudi.working_on(share), upstream.changing_count(self.trainer, share.count_by_rows):
             loss, outputs, labels = step(model, inputs, *positional, **keywords)
         if loss is not None:
             if outputs is not None and getattr(self.trainer.args, "predict_with_generate", False):

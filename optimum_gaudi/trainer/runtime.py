@@ -5,7 +5,7 @@ may change both between calls, and a trainer that is deleted is freed at once.
 """
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from typing import TYPE_CHECKING, cast
 
@@ -21,6 +21,7 @@ from ..devices.base import Device, OptimizerChoice
 from ..layouts import choose_layout
 from ..layouts.base import Layout
 from ..layouts.recovery import agree_to_retry
+from ..overrides import override
 from ..settings import BatchSettings, CompileSettings, LayoutSettings
 from ..settings.fsdp import FsdpOptions
 from ..settings.gaudi_config import GaudiConfig
@@ -67,6 +68,9 @@ class Runtime:
             self.prepared = prepared = prepare(trainer.model, trainer.args, self.layout, trainer.accelerator)
             trainer.model_wrapped = self.layout.wrap(lambda: prepared.root, stock=lambda: trainer.model_wrapped)
         return self.prepared
+
+    def working_on(self, share: Share) -> AbstractContextManager[None]:
+        return override(self, "share", share)
 
     def _new_pipeline(self, trainer: "GaudiTrainerMixin") -> BatchPipeline:
         root, settings = self.prepare(trainer).root, BatchSettings.read(trainer.args)

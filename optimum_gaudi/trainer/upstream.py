@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import wraps
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 from accelerate.utils import DynamoBackend, TorchDynamoPlugin
@@ -192,7 +192,7 @@ def gathering_with(trainer: Trainer, gather: Callable[[object], object]) -> Abst
 
 def run_dir(trainer: Trainer, trial: object) -> Path:
     """The folder of the checkpoints. In a hyperparameter search, each trial has its own."""
-    return Path(trainer._get_output_dir(trial))
+    return Path(trainer._get_output_dir(cast("dict[str, object] | None", trial)))
 
 
 def upload(trainer: Trainer, checkpoint: Path) -> None:

@@ -60,7 +60,7 @@ def impatient(*args, **keywords):
 @pytest.mark.slow
 @pytest.mark.parametrize("args", [{}, {"fsdp": True}], ids=["ddp", "fsdp2"])
 def test_a_rank_that_fails_alone_ends_the_job(job, args):
-    with pytest.raises(RanksFailed, match="Rank 1 has too little memory for a batch of 4.*Lower per_device"):
+    with pytest.raises(RanksFailed, match=r"Rank 1 has too little memory for a batch of 4.*Lower per_device"):
         on_ranks(2, impatient, job(**args), [("forward", 1)], only=1, deadline=60)
 
 
