@@ -35,7 +35,7 @@ COLUMNS = {
     "zero3": ("ZeRO-3", r"stage\W+3"),
 }
 EQUAL, REFUSED, STOCK_CANNOT, DIFFERS, CRASHES = "equal", "refused", "stock cannot", "differs", "crashes"
-DEADLINE = 90  # seconds for one run of the script; it needs about two on idle cores
+DEADLINE = 120  # seconds for one run of the script; generating under ZeRO-3 on busy cores can take over 40
 
 
 class Cell(NamedTuple):
