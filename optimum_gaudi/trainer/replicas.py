@@ -139,8 +139,8 @@ class Replicas:
         with self.trainer._gaudi.working_on(share), upstream.changing_count(self.trainer, share.count_by_rows):
             loss, outputs, labels = step(model, inputs, *positional, **keywords)
         if loss is not None:
-            if outputs is not None and getattr(self.trainer.args, "predict_with_generate", False):
-                loss = share.by_labels(loss)  # that step takes the model's loss without `compute_loss`
+            if not share.settled:  # as in Seq2SeqTrainer's and TRL's steps, it is a mean over this rank's labels
+                loss = share.by_labels(loss)
             self._loss = loss = mean_over_ranks(share.by_rows(loss.mean()).to(self.trainer.args.device))
         return loss, outputs, labels
 

@@ -26,6 +26,7 @@ class Share:
     tp_size: int = 1
     label_weight: torch.Tensor | float = 1.0  # on top of `row_weight`, for a loss that is a mean over labels
     unlabelled: torch.Tensor | None = None  # whether all the batch's labels are on other ranks
+    settled: bool = False  # whether the loss has been given a count of labels, or their weight
 
     @property
     def uneven(self) -> bool:
@@ -42,12 +43,14 @@ class Share:
         return self.row_weight > 0 and ranks.rank() % self.tp_size == 0
 
     def count_by_rows(self, count: Count) -> Count:
+        self.settled = True
         return count if count is None or self.row_weight in (0, 1) else cast(torch.Tensor, count) * self.row_weight
 
     def by_rows(self, loss: torch.Tensor) -> torch.Tensor:
         return loss * self.row_weight if self.row_weight else loss.nan_to_num() * 0
 
     def by_labels(self, loss: torch.Tensor) -> torch.Tensor:
+        self.settled = True
         if self.unlabelled is not None:  # a mean over no labels is NaN, but its gradient is zero
             loss = torch.where(self.unlabelled & loss.isnan(), 0, loss)
         return loss * self.label_weight
