@@ -6,6 +6,7 @@ import torch
 from accelerate import Accelerator
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
+from torch.optim import Optimizer
 
 from .. import ranks
 from ..devices.base import OptimizerChoice
@@ -13,6 +14,7 @@ from ..internals import forget_accelerate, hide_from_ddp
 from ..structure import unique_tensors
 from .base import Layout
 from .gradients import finish_step
+from .optimizers import require_step_after_backward
 from .paths import optional_weights
 from .pieces import local
 
@@ -22,7 +24,7 @@ class Ddp(Layout):
     no_replay_reason = None
     _fused_clip: Callable[[], torch.Tensor] | None = None
     _weights: Mapping[str, nn.Parameter] = {}  # empty unless there are several ranks
-    _hidden: Collection[str] = ()  # from DDP
+    _in_ddp: Collection[str] = ()  # we average the gradients of the others
     _ddp_reduces = False  # whether this step has gone through DDP's forward, which a subclass may bypass
 
     def describe(self) -> str:
@@ -44,16 +46,19 @@ class Ddp(Layout):
         forget_accelerate(model)  # accelerate 1.16 skips DDP for a model that an earlier evaluation prepared
         # DDP would wait for the gradients of optional parts. Its search for them is often off, as with checkpointing.
         self._weights, optional = dict(model.named_parameters()), optional_weights(model)
-        self._hidden = {name for name, weight in optional.items() if weight.requires_grad}
-        if not self._hidden:
+        self._in_ddp = {name for name, weight in self._weights.items() if weight.requires_grad and name not in optional}
+        if not (hidden := {weight for weight in optional.values() if weight.requires_grad}):
             return
-        hidden = {optional[name] for name in self._hidden}
         hide_from_ddp(model, [name for name, w in model.named_parameters(remove_duplicate=False) if w in hidden])
-        if any(weight.requires_grad and weight not in hidden for weight in model.parameters()):
+        if self._in_ddp:
             self.load_from_rank_zero(model, {name: w for name, w in optional.items() if w in hidden})
         else:  # DDP refuses a model in which it has nothing to train
             self.load_from_rank_zero(model, unique_tensors(model))
             accelerator.prepare_model(model, device_placement=False, evaluation_mode=True)
+
+    def check_optimizer(self, optimizer: Optimizer) -> None:
+        if hasattr(optimizer, "fused_backward"):
+            require_step_after_backward("lomo")
 
     def adamw(self, stock: OptimizerChoice, parameters: list[nn.Parameter]) -> OptimizerChoice:
         return self.device.adamw(stock, parameters, whole=True)
@@ -63,7 +68,7 @@ class Ddp(Layout):
         self._fused_clip = self.device.clipper(parameters, max_norm)
         if isinstance(wrapped, DistributedDataParallel):
             wrapped.register_forward_pre_hook(self._note_forward)
-        elif not self._hidden:
+        elif self._in_ddp:  # accelerate averages in another way on this device
             self._weights = {}
 
     def _note_forward(self, wrapped: DistributedDataParallel, inputs: object) -> None:
@@ -73,10 +78,11 @@ class Ddp(Layout):
         left = {
             name: weight
             for name, weight in self._weights.items()
-            if weight.requires_grad and (name in self._hidden or not self._ddp_reduces)
+            if weight.requires_grad and not (self._ddp_reduces and name in self._in_ddp)
         }
         self._ddp_reduces = False
-        finish_step(left, (), (), self.device.torch_device)
+        if left:
+            finish_step(left, (), (), self.device.torch_device)
 
     def clip_gradients(self, max_norm: float, stock: Callable[[], torch.Tensor]) -> torch.Tensor:
         return self._fused_clip() if self._fused_clip and max_norm > 0 else stock()

@@ -177,7 +177,8 @@ class Fsdp(Layout):
                 f"This {type(optimizer).__name__} holds parameters that are not the sharded model's, so fsdp would "
                 "not train them. Build it in `create_optimizer` from `self.model`, or train without fsdp."
             )
-        require_elementwise(optimizer, f"FSDP{self.options.version}")
+        if self.pieces.keys() & self.trainable.keys():  # FSDP1 keeps adapters whole
+            require_elementwise(optimizer, f"FSDP{self.options.version}")
 
     def gather_metrics(self, accelerator: Accelerator, stock: Gather) -> Gather:
         return partial(gather_once_per_copy, accelerator, self.tp_size) if self.tp_size > 1 else stock

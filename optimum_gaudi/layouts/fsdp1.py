@@ -4,10 +4,9 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
-from functools import partial
-from typing import NoReturn
 
 import torch
+from accelerate import Accelerator
 from torch import nn
 from torch.distributed.fsdp import (
     BackwardPrefetch,
@@ -20,13 +19,14 @@ from torch.distributed.fsdp.wrap import CustomPolicy
 from torch.optim import Optimizer
 
 from .. import ranks
-from ..internals import HYBRID_SHARD_ZERO2, free_gathered, intercept_calls, is_gathered
+from ..internals import HYBRID_SHARD_ZERO2, Checkpoint, free_gathered, is_gathered, replace_checkpointing
 from ..loading.host_memory import untouched_zeros
+from ..messages import warn_rank_zero
 from ..structure import has_adapters, replace_tensors, unique_tensors
-from .flat_views import FlatViews
+from .flat_views import lend_parameters, note_use, route_through_root
 from .fsdp import Fsdp
 from .mesh import position
-from .paths import optional_weights
+from .paths import optional_parts, optional_weights
 from .pieces import Piece
 
 _STRATEGIES = {
@@ -48,6 +48,8 @@ class FlatPiece(Piece):
 
 class Fsdp1(Fsdp):
     _wrappers: Sequence[FullyShardedDataParallel] = ()
+    _root_weights: Sequence[str] = ()  # in its flat tensor
+    _root_parts: Sequence[nn.Module] = ()  # optional ones
 
     def shard(self, model: nn.Module, dtypes: dict[str, torch.dtype]) -> nn.Module:
         device, options, tensors = self.device.torch_device, self.options, unique_tensors(model)
@@ -61,8 +63,12 @@ class Fsdp1(Fsdp):
                 for name, tensor in tensors.items()
             },
         )
-        self._watch_views(model, whole)
-        layers = self.root_layers(model, whole)
+        layers, grouped = self.root_layers(model, whole), self.weights_by_unit(model)
+        for unit, weights in grouped.items():
+            note_use(unit, {name: weight for name, weight in weights.items() if name not in whole}, self.used)
+        lend_parameters(model)
+        self._root_weights = list(grouped[model].keys() - whole)
+        self._root_parts = [part for part in optional_parts(model) if set(self.units).isdisjoint(part.modules())]
         hybrid, low, units = position(self.mesh, "dp_replicate")[0] > 1, self.low_precision, set(self.units)
         root = FullyShardedDataParallel(
             model,
@@ -82,11 +88,7 @@ class Fsdp1(Fsdp):
         # them instead of accumulating.
         if not root.cpu_offload.offload_params:
             vars(root)["no_sync"] = nullcontext
-        if generate := getattr(model, "generate", None):
-            model.generate = partial(_with_root_weights, root, generate)  # type: ignore[assignment]
-        intercept_calls(model, partial(_through_root, root))
-        for layer in layers:
-            layer.register_forward_pre_hook(partial(_refuse_outside_root, root), prepend=True)
+        route_through_root(model, root, layers)
         self._wrappers = FullyShardedDataParallel.fsdp_modules(root)
         self._find_pieces(model, {name: tensors[name].shape for name in dtypes if name not in whole})
         return root
@@ -94,13 +96,10 @@ class Fsdp1(Fsdp):
     def entrance(self, module: nn.Module) -> nn.Module:
         return next((wrapper for wrapper in self._wrappers[1:] if wrapper.module is module), module)
 
-    def _watch_views(self, model: nn.Module, whole: set[str]) -> None:
-        for unit, weights in self.weights_by_unit(model).items():
-            flat = {name: weight for name, weight in weights.items() if name not in whole}
-            FlatViews(unit, flat, self.used)
-            for name, weight in flat.items():
-                if weight.requires_grad:
-                    weight.register_hook(partial(_refuse_gradient_of_piece, name))
+    def before_optimizer(self, model: nn.Module, wrapped: nn.Module, accelerator: Accelerator) -> None:
+        super().before_optimizer(model, wrapped, accelerator)
+        if any(self.parameters[name].requires_grad for name in self._root_weights):
+            _drop_reentrant_checkpoints(self._root_parts)
 
     def _unflattenable(self, model: nn.Module, dtypes: dict[str, torch.dtype]) -> set[str]:
         """A unit is one flat tensor, of one dtype and with one gradient. What does not fit in it stays whole."""
@@ -147,34 +146,19 @@ class Fsdp1(Fsdp):
             free_gathered(unit)
 
 
-def _is_idle(root: FullyShardedDataParallel) -> bool:
-    return root.training_state.name == "IDLE"
+def _drop_reentrant_checkpoints(parts: Sequence[nn.Module]) -> None:
+    """Their backward passes would make FSDP1 reduce and free the root's weights too early."""
+    dropped: list[Checkpoint] = []
 
+    def replace(checkpoint: Checkpoint) -> Checkpoint:
+        if getattr(checkpoint, "keywords", {}).get("use_reentrant") is False:
+            return checkpoint
+        dropped.append(checkpoint)
+        return lambda function, *inputs, **keywords: function(*inputs, **keywords)
 
-def _through_root(
-    root: FullyShardedDataParallel, call: Callable[..., object], /, *positional: object, **keywords: object
-) -> object:
-    """Scripts call `trainer.model`, and only its wrapper gathers the weights."""
-    return (root if _is_idle(root) else call)(*positional, **keywords)
-
-
-def _refuse_outside_root(root: FullyShardedDataParallel, layer: nn.Module, inputs: object) -> None:
-    if _is_idle(root) and all(isinstance(weight, nn.Parameter) for weight in layer.parameters(recurse=False)):
-        raise ValueError(
-            f"This {type(layer).__name__} was called outside the model's forward, where FSDP1 holds only a flat "
-            'piece of its weights. Call the whole model, or use FSDP2: fsdp_config={"version": 2}.'
+    replace_checkpointing(nn.ModuleList(parts), replace)
+    if dropped:
+        warn_rank_zero(
+            "Under FSDP1 the layers that a batch can skip, such as a vision tower's, cannot have re-entrant "
+            "checkpoints, so they keep their activations. FSDP2 checkpoints them too."
         )
-
-
-def _refuse_gradient_of_piece(name: str, gradient: torch.Tensor) -> NoReturn:
-    raise ValueError(
-        f"The loss reads '{name}' outside the forward of its block, where FSDP1 holds only a flat piece of it. "
-        "Compute that term inside the block, use weight_decay for a penalty, or train without fsdp (DDP)."
-    )
-
-
-def _with_root_weights(
-    root: nn.Module, method: Callable[..., object], *positional: object, **keywords: object
-) -> object:
-    with FullyShardedDataParallel.summon_full_params(root, recurse=False, writeback=False):
-        return method(*positional, **keywords)

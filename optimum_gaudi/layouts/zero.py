@@ -99,9 +99,6 @@ class Zero(Layout):
         warn_of_private_copies(model)
         if self.settings.use_zero3_leaf_promotion:
             deepspeed.utils.set_z3_leaf_modules(model, list({type(block) for block in find_blocks(model)}))
-        in_blocks = {module for block in find_blocks(model) for module in block.modules()}
-        if routers := {type(fork) for fork in forks(model) if fork in in_blocks}:  # their experts are gathered together
-            deepspeed.utils.set_z3_leaf_modules(model, list(routers))
         # One parameter at a time: to the device, broadcast from rank 0, partitioned.
         config, first = self.plugin.hf_ds_config, None
         for name, weight in model.named_parameters():

@@ -11,7 +11,7 @@ from torch.distributed.tensor import DTensor
 from .. import ranks
 from ..fp8.layers import Fp8Layers
 from ..fp8.recipe import Recipe
-from ..internals import is_fsdp1_parameter, whole_shape
+from ..internals import BatchNorm, is_fsdp1_parameter, whole_shape
 from ..layouts.base import Layout
 from ..layouts.paths import backward_on_every_rank
 from ..layouts.quantized import keep_packing
@@ -39,6 +39,7 @@ def prepare(model: nn.Module, args: GaudiArgumentsMixin, layout: Layout, acceler
     keep_packing(model)
     if ranks.world_size() > 1:
         backward_on_every_rank(model)
+        _warn_of_batch_norms(model)
     if layout.plugin_view:
         layout.plugin_view.warn_of_changes()
     layout.plan(model)
@@ -72,6 +73,15 @@ def _refuse_sharded_model(model: nn.Module) -> None:
         raise ValueError(
             f"This {type(model).__name__} is sharded already, by an earlier trainer or by from_pretrained's "
             "distributed_config. Use that trainer again, or load the model afresh and pass fsdp=True."
+        )
+
+
+def _warn_of_batch_norms(model: nn.Module) -> None:
+    kinds = {type(module) for module in model.modules() if isinstance(module, BatchNorm)} - {nn.SyncBatchNorm}
+    if kinds:
+        warn_rank_zero(
+            "This model has batch norms. In training each takes its statistics from one rank's rows, so the result "
+            "differs from that of one process with the same global batch. Train on one rank if that matters."
         )
 
 
