@@ -20,9 +20,9 @@ from ..internals import replace_dealing
 
 T = TypeVar("T")
 Loader = DataLoader[object]
-WHOLE_STREAM = "whole_stream"  # a loader's attribute: its dataset, from before accelerate gave each rank other files
+_WHOLE = "whole_dataset"  # a loader's attribute: its dataset from before accelerate gave each rank other files of it
 _OPTIONS = """num_workers pin_memory drop_last timeout worker_init_fn multiprocessing_context prefetch_factor
-    persistent_workers in_order"""
+    persistent_workers in_order rng_types synchronized_generator"""
 
 
 def _cut(rows: list[T], size: int, replicas: int) -> list[list[T]]:
@@ -44,10 +44,10 @@ class Stream(DataLoaderShard):
         dataset = loader.dataset.dataset if isinstance(loader.dataset, IterableDatasetShard) else loader.dataset
         wanted = [*range(replicas)] if self.dispatches else [replica]
         super().__init__(
-            vars(loader).get(WHOLE_STREAM, dataset),
+            vars(loader).get(_WHOLE, dataset),
             batch_size=size * replicas,
             collate_fn=partial(_collate, loader.collate_fn, size, replicas, wanted),
-            **{name: getattr(loader, name) for name in _OPTIONS.split()},
+            **{name: getattr(loader, name) for name in _OPTIONS.split() if hasattr(loader, name)},
         )
 
     def __iter__(self) -> Iterator[object]:
@@ -72,10 +72,19 @@ class Stream(DataLoaderShard):
             self.end()
 
 
+def noting_dataset(prepare: Callable[..., Loader], loader: Loader, *positional: object, **keywords: object) -> Loader:
+    prepared = prepare(loader, *positional, **keywords)
+    vars(prepared)[_WHOLE] = loader.dataset
+    return prepared
+
+
 def dealt_stream(loader: Loader, replicas: int, replica: int) -> Loader:
     """A `Stream` in place of accelerate's loader of one. Any other loader is returned as it is."""
-    prepared = isinstance(loader, DataLoaderShard | DataLoaderDispatcher)
-    if not prepared or not isinstance(loader.dataset, IterableDataset) or loader.batch_size is None:
+    dataset = getattr(loader, "dataset", None)
+    whole = (
+        isinstance(loader, DataLoaderDispatcher) or isinstance(dataset, IterableDatasetShard) or hasattr(loader, _WHOLE)
+    )
+    if not whole or not isinstance(dataset, IterableDataset) or loader.batch_size is None:
         return loader
     split = isinstance(loader, DataLoaderDispatcher) and loader.split_batches
     return cast(Loader, Stream(loader, loader.batch_size // (replicas if split else 1), replicas, replica))

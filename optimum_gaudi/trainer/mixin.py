@@ -19,7 +19,7 @@ from ..training_args import GaudiArgumentsMixin, add_gaudi_fields
 from . import upstream
 from .checkpointing import Checkpointer
 from .constructor import classes_below, resolve_gaudi_config, take_gaudi_config
-from .loaders import WHOLE_STREAM, Loader, even_shard
+from .loaders import Loader, even_shard, noting_dataset
 from .metrics import Objective, device_metrics, without_keys
 from .replicas import Prediction
 from .runtime import Runtime, build_layout
@@ -106,10 +106,9 @@ class GaudiTrainerMixin(_Trainer):
         with upstream.choosing_optimizer(self, self._gaudi.choose_optimizer(self)):
             return self._gaudi.build_optimizer(self, super().create_optimizer, *positional, **keywords)
 
-    def _get_dataloader(self, dataset: Any, *positional: Any, **keywords: Any) -> Loader:
-        loader = super()._get_dataloader(dataset, *positional, **keywords)
-        vars(loader)[WHOLE_STREAM] = dataset
-        return loader
+    def _get_dataloader(self, *positional: Any, **keywords: Any) -> Loader:
+        with upstream.preparing_loaders(self, noting_dataset):
+            return super()._get_dataloader(*positional, **keywords)
 
     # Training
 

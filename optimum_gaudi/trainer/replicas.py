@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import nn
+from transformers import PreTrainedModel
 
 from .. import ranks
 from ..batching.known import foreign_origin
@@ -24,7 +25,7 @@ if TYPE_CHECKING:
     from .mixin import GaudiTrainerMixin
 
 Prediction = tuple[Any, Any, Any]  # loss, outputs and labels; stock types them as tensors, but they may be nested
-_OWN_GATHER = re.compile(r"(?<![\w.])gather\(|all_gather(?!_object|_json)")
+_OWN_GATHER = re.compile(r"(?<![\w.])gather\(|all_gather(?!_object|_json)|nested_gather|distributed_concat")
 
 
 class Replicas:
@@ -157,10 +158,9 @@ class Replicas:
 
 
 def _ctc_reduction(model: nn.Module, batch: object) -> str | None:
-    transcripts = isinstance(batch, Mapping) and getattr(batch.get("labels"), "ndim", 0) == 2
-    return (
-        getattr(getattr(pretrained_model(model), "config", None), "ctc_loss_reduction", None) if transcripts else None
-    )
+    if not isinstance(batch, Mapping) or getattr(batch.get("labels"), "ndim", 0) != 2:
+        return None
+    return getattr(getattr(pretrained_model(model), "config", None), "ctc_loss_reduction", None)
 
 
 @cache
@@ -171,9 +171,10 @@ def _calls_gather(module: ModuleType) -> bool:
 
 
 def _own_gatherer(trainer: "GaudiTrainerMixin") -> str | None:
-    """The name of a module with foreign code that would hang if the ranks had different numbers of rows."""
+    """The name of a module whose code would hang if the ranks had different numbers of rows."""
     owners = (*type(trainer).__mro__, *set(map(type, trainer.model.modules())))
-    names = (*upstream.BATCH_METHODS, "prediction_step", "forward")
+    names = (*upstream.BATCH_METHODS, "evaluation_loop", "prediction_step", "forward")
     code = [trainer.compute_loss_func, *(vars(owner).get(name) for owner in owners for name in names)]
-    modules = filter(None, map(inspect.getmodule, filter(foreign_origin, code)))
+    models = [kind for kind in owners if issubclass(kind, PreTrainedModel)]  # some contrast all ranks' rows
+    modules = filter(None, map(inspect.getmodule, [*filter(foreign_origin, code), *models]))
     return next((module.__name__ for module in modules if _calls_gather(module)), None)

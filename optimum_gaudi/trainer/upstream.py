@@ -7,7 +7,7 @@ such swap is here, with its reason. The reasons hold for transformers 5.25 to 5.
 import inspect
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager
-from functools import wraps
+from functools import partial, wraps
 from pathlib import Path
 from typing import Any, cast
 
@@ -28,7 +28,7 @@ HOOKS = {
     "_clip_grad_norm": "model",
     "_finalize_training": "",
     "_finish_current_push": "",
-    "_get_dataloader": "dataset=",
+    "_get_dataloader": "",
     "_get_grad_norm": "model grad_norm",
     "_get_num_items_in_batch": "batch_samples device",
     "_get_output_dir": "trial",
@@ -105,6 +105,12 @@ def adapt_accelerator_args(options: dict[str, Any], args: GaudiArgumentsMixin) -
         # DDP's search cannot see into the re-entrant checkpoints that Intel's engine needs.
         options["kwargs_handlers"][0].find_unused_parameters = False
     return options | {"fsdp_plugin": None, "dynamo_plugin": TorchDynamoPlugin(backend=DynamoBackend.NO)}
+
+
+def preparing_loaders(trainer: Trainer, around: Callable[..., object]) -> AbstractContextManager[None]:
+    """Only accelerate ever sees the loader that stock builds."""
+    prepare = trainer.accelerator.prepare_data_loader
+    return override(trainer.accelerator, "prepare_data_loader", partial(around, prepare))
 
 
 def choosing_optimizer(trainer: Trainer, choice: OptimizerChoice | None) -> AbstractContextManager[None]:

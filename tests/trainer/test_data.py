@@ -6,7 +6,7 @@ import pytest
 import torch
 import transformers as hf
 
-from .compare import assert_same, one_process, outcome, rows_of
+from .compare import assert_same, mixed, one_process, outcome, rows_of
 
 pytestmark = pytest.mark.slow
 EACH_READS = {"accelerator_config": {"dispatch_batches": False}}
@@ -32,7 +32,7 @@ class FirstRankOnly(Rows):
 
 
 def files(rows):
-    return datasets.Dataset.from_list(rows).to_iterable_dataset(num_shards=min(3, len(rows)))
+    return datasets.Dataset.from_list(rows).to_iterable_dataset(num_shards=min(3, len(rows))).shuffle(0, buffer_size=4)
 
 
 def train_on_stream(job, kind, resume=None, stock=False):
@@ -118,6 +118,26 @@ def test_each_example_is_evaluated_once(job, on_layout, model, kind, layout, arg
     expected = one_process(predict, job(model, **args), kind, count)
     for result in on_layout(layout, predict, job(model, **args), kind, count):
         torch.testing.assert_close(result, expected, atol=1e-4, rtol=1e-4)
+
+
+class OwnLoader(hf.Trainer):
+    def get_train_dataloader(self):
+        loader = torch.utils.data.DataLoader(self.train_dataset, 3, collate_fn=self.data_collator)
+        return self.accelerator.prepare(loader)
+
+
+def rows_seen(job):
+    seen = []
+    data = datasets.Dataset.from_list(rows_of(job, 12)).to_iterable_dataset(num_shards=2)
+    trainer = job.trainer(trainer_class=mixed(OwnLoader, False), train_dataset=data)
+    trainer.model.register_forward_pre_hook(lambda _, __, batch: seen.extend(batch["input_ids"]), with_kwargs=True)
+    trainer.train()
+    return {tuple(row[:4].tolist()) for row in seen}
+
+
+def test_a_subclass_whose_ranks_read_their_own_files_loses_no_rows(job, on_layout):
+    first, second = on_layout("ddp", rows_seen, job(max_steps=2, **EACH_READS))
+    assert first | second >= {tuple(row["input_ids"][:4]) for row in rows_of(job(), 12)}
 
 
 def test_three_ranks(job, on_layout):
