@@ -66,11 +66,11 @@ def _objection(optimizer: Optimizer, held: list[torch.Tensor], layout_name: str)
     if zero and callable(getattr(optimizer, "eval", None)):
         return "it swaps in other weights for evaluation, which would reach only DeepSpeed's own copy"
     if layout_name != "FSDP2":
-        forms.append(lambda values, _: values[_PIECE].flatten())
+        forms.append(lambda values, _: values[_PIECE].flatten() if values.ndim else values)
     else:
-        forms.append(_distributed)  # here a norm or a mean does span the ranks,
+        forms.append(_distributed)  # a norm or a mean spans the ranks, but would count tensor parallelism's padding
         if any(isinstance(p, DTensor) and "tp" in (p.device_mesh.mesh_dim_names or ()) for p in held):
-            forms.append(lambda values, _: values[_PIECE])  # but it would count tensor parallelism's padding
+            forms.append(lambda values, _: values[_PIECE] if values.ndim else values)
     # A flat piece no longer tells whether its weight is a matrix.
     trial = _Trial(optimizer, held, vectors=layout_name == "FSDP2")
     try:
@@ -106,7 +106,9 @@ class _Trial:
     def values(self, step: int, parameter: torch.Tensor) -> torch.Tensor:
         """What stands in for a whole parameter at step 0, and then for its gradients."""
         values = self.series[step].to(parameter.device)
-        return values.flatten() if self.vectors and parameter.ndim < 2 else values
+        if parameter.ndim == 0:  # no layout cuts a scalar
+            return values[0, 0]
+        return values.flatten() if self.vectors and parameter.ndim == 1 else values
 
     def run(self, form: Form, layout_name: str = "") -> tuple[Optimizer, list[torch.Tensor]]:
         """The copy, and its weights after the steps."""

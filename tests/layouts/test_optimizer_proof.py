@@ -138,7 +138,7 @@ class NormalizedAdamW(torch.optim.AdamW):
 
 
 def built(kind):
-    return kind([{"params": [nn.Parameter(torch.ones(size))]} for size in (6, 4)])
+    return kind([{"params": [nn.Parameter(torch.ones(size))]} for size in (6, 4, ())])
 
 
 @pytest.mark.host
@@ -233,6 +233,18 @@ def test_state_in_an_attribute(job, on_layout, tmp_path, layout):
     oracle(job(), save=tmp_path / "stock", optimizer_cls_and_kwargs=(OwnTable, {}))
     on_layout(layout, _train_with, job(), OwnTable, save=tmp_path / "ours")
     assert_same_files(tmp_path / "ours", tmp_path / "stock", tolerance=1e-5)
+
+
+def _train_twice(job):
+    trainer = job.trainer(optimizer_cls_and_kwargs=(History, {}))
+    trainer.train()
+    trainer.train()
+    return trainer.state.global_step
+
+
+@pytest.mark.slow
+def test_a_second_run_keeps_the_optimizer(job, on_layout):
+    assert on_layout("fsdp1", _train_twice, job()) == [4, 4]
 
 
 def _refused_under_tensor_parallelism(job):
