@@ -44,9 +44,12 @@ class Ddp(Layout):
         if wrapped is not model or ranks.world_size() == 1:
             return
         forget_accelerate(model)  # accelerate 1.16 skips DDP for a model that an earlier evaluation prepared
-        # DDP would wait for the gradients of optional parts. Its search for them is often off, as with checkpointing.
         self._weights, optional = dict(model.named_parameters()), optional_weights(model)
-        self._in_ddp = {name for name, weight in self._weights.items() if weight.requires_grad and name not in optional}
+        trained = {name for name, weight in self._weights.items() if weight.requires_grad}
+        # Unless DDP searches for unused weights, and some are sure to be used, it would wait for the optional ones.
+        if getattr(accelerator.ddp_handler, "find_unused_parameters", False) and trained - optional.keys():
+            optional = {}
+        self._in_ddp = trained - optional.keys()
         if not (hidden := {weight for weight in optional.values() if weight.requires_grad}):
             return
         hide_from_ddp(model, [name for name, w in model.named_parameters(remove_duplicate=False) if w in hidden])

@@ -31,9 +31,7 @@ def _towers(model: nn.Module) -> list[nn.Module]:
     """Of a model that needs text and accepts more: all but its embedding, its text blocks and its head."""
     inner = pretrained_model(model)
     embedding = input_embedding(inner)
-    if inner is None or embedding is None or inner.main_input_name != "input_ids":
-        return []
-    if inner.input_modalities in ("text", ["text"], ("text",)) and inner.config.get_text_config() is inner.config:
+    if inner is None or embedding is None or inner.main_input_name != "input_ids" or not _is_multimodal(inner):
         return []
     blocks, head = set(find_blocks(inner)), inner.get_output_embeddings()
     trunk, table = {embedding, head}, set(embedding.parameters())
@@ -48,16 +46,23 @@ def _towers(model: nn.Module) -> list[nn.Module]:
     return list(beside_trunk(inner))
 
 
+def _is_multimodal(model: PreTrainedModel) -> bool:
+    """`input_modalities` alone will not do: text models inherit it from their multimodal relatives."""
+    names = [name for name, value in vars(model.config).items() if name.endswith("_config") and value]
+    declared = model.input_modalities not in ("text", ["text"], ("text",))
+    composite = "text_config" in names or (declared and model.config.get_text_config() is not model.config)
+    return composite or any(word in name for name in names for word in ("vision", "audio", "image"))
+
+
 def _nearest_blocks(model: nn.Module, name: str, blocks: set[nn.Module]) -> list[nn.Module]:
-    """Without the odd ones among them, such as cross-attention layers, which a batch of text skips."""
+    """Without the cross-attention layers among them, which a batch of text skips."""
     while name:
         name = name.rpartition(".")[0]
         found = {key: block for key, block in model.get_submodule(name).named_modules() if block in blocks}
         if found:
             depth = min(key.count(".") for key in found)
             nearest = [block for key, block in found.items() if key.count(".") == depth]
-            kinds = [type(block) for block in nearest]
-            return [block for block in nearest if type(block) is max(kinds, key=kinds.count)]
+            return [block for block in nearest if "CrossAtt" not in type(block).__name__]
     return []
 
 

@@ -75,7 +75,7 @@ def advice(cell, message):
 class _Progress(hf.TrainerCallback):
     stepped = False
 
-    def on_step_begin(self, args, state, control, **kwargs):
+    def on_step_end(self, args, state, control, **kwargs):
         self.stepped = True
 
 
