@@ -1,7 +1,6 @@
 """Streams, and evaluation: each example counts once, in one process's order."""
 
 import datasets
-import numpy as np
 import pytest
 import torch
 import transformers as hf
@@ -85,7 +84,7 @@ def predict(job, kind, count, stock=False):
     seen = []
 
     def metrics(output, compute_result=True):
-        seen.append([np.asarray(output.label_ids).clip(min=0), np.asarray(output.losses)])
+        seen.append([torch.as_tensor(output.label_ids).cpu().clamp(min=0), torch.as_tensor(output.losses).cpu()])
         return {"calls": len(seen)}
 
     trainer = job.but(include_for_metrics=["loss"]).trainer(stock, compute_metrics=metrics)
