@@ -27,6 +27,8 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     gc.disable()  # until the tests are collected: imports make millions of objects and little garbage
+    if config.getoption("markexpr") == "not slow":  # importing bitsandbytes would ask the Hub for a kernel
+        os.environ.setdefault("HF_HUB_OFFLINE", "1")
     device, config.unavailable = config.getoption("--device"), None
     if device == "xla":
         os.environ |= XLA_ON_CPU
