@@ -13,6 +13,7 @@ from weakref import WeakSet
 import numpy as np
 import torch
 from accelerate.optimizer import AcceleratedOptimizer
+from accelerate.utils import DummyOptim
 from torch import nn
 from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
 from torch.optim import SGD, Adagrad, Adam, AdamW, Optimizer, RMSprop
@@ -36,6 +37,8 @@ def require_elementwise(optimizer: Optimizer, layout_name: str) -> None:
     """`layout_name` is "FSDP1", "FSDP2", "ZeRO-1", "ZeRO-2" or "ZeRO-3". All ranks must call this."""
     while isinstance(optimizer, AcceleratedOptimizer) or type(optimizer).__module__.startswith("deepspeed.runtime."):
         optimizer = optimizer.optimizer  # type: ignore[attr-defined]
+    if isinstance(optimizer, DummyOptim):  # DeepSpeed builds, and checks, the one that its config names
+        return
     kind = type(optimizer)
     if kind in _KNOWN or kind.__module__.startswith(_KNOWN_MODULES) or optimizer in _proven:
         return
