@@ -31,7 +31,7 @@ def copy_optimizer(optimizer: Optimizer, weights: Mapping[torch.Tensor, torch.Te
             done[id(value)] = twin = object.__new__(type(value))
             for name, item in vars(value).items():
                 if name != "step":  # a scheduler's wrapper, which would step the original
-                    vars(twin)[name] = {} if name.endswith("_hooks") else copied(item)
+                    vars(twin)[name] = {} if name.endswith("hooks") else copied(item)
             return twin
         if isinstance(value, dict):
             done[id(value)] = table = copy.copy(value)

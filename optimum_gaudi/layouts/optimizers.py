@@ -56,8 +56,8 @@ def require_elementwise(optimizer: Optimizer, layout_name: str) -> None:
 
 def require_step_after_backward(optim: str) -> None:
     """Refuse the values of `optim` that update each weight as soon as this rank has a gradient for it."""
-    if ranks.world_size() > 1 and optim.endswith(("lomo", "_layerwise")):
-        cure = "adamw_torch" if optim.endswith("lomo") else f"{optim.removesuffix('_layerwise')} with DDP"
+    if ranks.world_size() > 1 and optim.endswith(("lomo", "layerwise")):
+        cure = "adamw_torch" if optim.endswith("lomo") else f"{optim.rpartition('_')[0]} with DDP"
         raise ValueError(
             f"optim={optim} does not go with {ranks.world_size()} ranks: it steps inside the backward pass, before "
             f"the ranks have averaged their gradients. Use {cure}, or train in one process."
