@@ -7,13 +7,14 @@ not count. Outside the trainer's loops a loader stays as accelerate made it, whi
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
-from itertools import islice
+from itertools import chain, islice, pairwise
+from math import ceil
 from typing import TypeVar, cast
 
 import torch
 import torch.distributed as dist
 from accelerate.data_loader import BatchSamplerShard, DataLoaderDispatcher, DataLoaderShard, IterableDatasetShard
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import BatchSampler, DataLoader, IterableDataset
 
 from .. import ranks
 from ..internals import replace_dealing
@@ -26,7 +27,9 @@ _OPTIONS = """num_workers pin_memory drop_last timeout worker_init_fn multiproce
 
 
 def _cut(rows: list[T], size: int, replicas: int) -> list[list[T]]:
-    return [rows[index * size : (index + 1) * size] for index in range(replicas)]
+    """Evenly, and into fewer parts rather than single rows, on which batch norm and `squeeze()` fail."""
+    parts = max(min(len(rows) // 2, replicas), ceil(len(rows) / size))
+    return [rows[start:end] for start, end in pairwise(ceil(len(rows) * at / parts) for at in range(replicas + 1))]
 
 
 def _collate(
@@ -109,6 +112,8 @@ def dealing(loader: Loader) -> Iterator[Callable[[Loader], list[int]]]:
         while parts := list(islice(batches, 1 if shard.split_batches else replicas)):
             if shard.split_batches:
                 parts = _cut(parts[0], shard.batch_size // replicas, replicas)
+            elif type(shard.batch_sampler) is BatchSampler:  # another sampler's batches may have a meaning
+                parts = _cut([*chain(*parts)], shard.batch_size, replicas)
             last[:] = [*map(len, parts)] + [0] * (replicas - len(parts))
             yield parts[shard.process_index if last[shard.process_index] else 0]
 

@@ -18,6 +18,7 @@ from ..messages import warn_rank_zero
 from ..overrides import override
 from ..structure import pretrained_model
 from . import upstream
+from .labels import is_trl_loss, noting_means, own_labels
 from .loaders import Loader, dealing, dealt_stream, even_shard
 from .shares import Count, Share, mean_over_ranks
 
@@ -63,7 +64,8 @@ class Replicas:
             for share in shares:
                 share.label_weight = self.count / (share.row_weight or 1) if reduction == "sum" else 1.0
             return
-        own = torch.stack([upstream.own_labels(self.trainer, b) for b in map(Share.counted, shares, batches)])
+        counts = (own_labels(self.trainer.model, batch) for batch in map(Share.counted, shares, batches))
+        own = torch.stack([count.to(self.trainer.args.device) for count in counts])
         for share, labels, mean in zip(shares, own, mean_over_ranks(own), strict=True):
             share.note_labels(labels, mean)
 
@@ -111,19 +113,26 @@ class Replicas:
     @contextmanager
     def evaluating(self) -> Iterator[None]:
         trainer, accelerator = self.trainer, self.trainer.accelerator
-        stock, even = trainer.gather_function, accelerator.gather
+        stock, even, pad = trainer.gather_function, accelerator.gather, accelerator.pad_across_processes
         keeps_all = stock == even  # Seq2SeqTrainer's choice
         usual = trainer._gaudi.layout.gather_metrics(
             accelerator, accelerator.gather_for_metrics if keeps_all else stock
         )
 
+        def is_uneven() -> bool:
+            return accelerator.gradient_state.active_dataloader is self.loader and self.latest_share().uneven
+
         def gather(data: object) -> object:
-            share, in_loop = self.latest_share(), accelerator.gradient_state.active_dataloader is self.loader
-            return share.gather(accelerator.device, data) if in_loop and share.uneven else even(data)
+            return self.latest_share().gather(accelerator.device, data) if is_uneven() else even(data)
+
+        def pad_unless_uneven(data: object, *positional: object, **keywords: object) -> object:
+            # It takes a collective for each tensor, and a list may hold one for each row. `Share.gather` pads too.
+            return data if is_uneven() and not torch.is_tensor(data) else pad(data, *positional, **keywords)
 
         with ExitStack() as stack:
             if self.active:
                 stack.enter_context(self.dealing())
+                stack.enter_context(override(accelerator, "pad_across_processes", pad_unless_uneven))
                 stack.enter_context(override(accelerator, "gather", gather))
                 stack.enter_context(upstream.gathering_with(trainer, partial(self._for_metrics, usual, keeps_all)))
                 stack.enter_context(upstream.around_step(trainer, "prediction_step", self._predict))
@@ -137,11 +146,15 @@ class Replicas:
         share = self.latest_share()
         self.examples += sum(share.rows)
         self.weigh_labels([inputs], [share])
-        with self.trainer._gaudi.working_on(share), upstream.changing_count(self.trainer, share.count_by_rows):
+        with (
+            self.trainer._gaudi.working_on(share),
+            upstream.changing_count(self.trainer, share.count_by_rows),
+            noting_means(self.trainer, self.count > 1) as means,
+        ):
             loss, outputs, labels = step(model, inputs, *positional, **keywords)
         if loss is not None:
-            if not share.settled:  # as in Seq2SeqTrainer's and TRL's steps, it is a mean over this rank's labels
-                loss = share.by_labels(loss)
+            if not share.settled:  # the step has made its own loss, as Seq2SeqTrainer's and TRL's do
+                loss = share.by_labels(loss) if is_trl_loss(self.trainer) else share.if_passed_on(loss, means)
             self._loss = loss = mean_over_ranks(share.by_rows(loss.mean()).to(self.trainer.args.device))
         return loss, outputs, labels
 

@@ -1,7 +1,7 @@
 """A rank's share of a batch, and the weights that make the mean of the ranks' losses the loss of one process.
 
 A weight multiplies both the loss and its `num_items_in_batch`. So it changes a loss that is a mean over this rank's
-batch, and cancels in one that is divided by that count. We need not know which kind a loss is.
+batch, and cancels in one that is divided by that count. We need not know which of the two a loss is.
 """
 
 from collections.abc import Mapping
@@ -54,6 +54,13 @@ class Share:
         if self.unlabelled is not None:  # a mean over no labels is NaN, but its gradient is zero
             loss = torch.where(self.unlabelled & loss.isnan(), 0, loss)
         return loss * self.label_weight
+
+    def if_passed_on(self, loss: torch.Tensor, means: list[torch.Tensor]) -> torch.Tensor:
+        """`by_labels` for a loss that is one of these means. Values are compared, since layouts copy outputs."""
+        self.settled = True
+        for mean in means:
+            loss = torch.where((loss == mean) | (loss.isnan() & mean.isnan()), self.by_labels(loss), loss)
+        return loss
 
     def note_labels(self, own: torch.Tensor, mean: torch.Tensor) -> None:
         """From the counts of labels on this rank and on the average one. They stay on the device."""

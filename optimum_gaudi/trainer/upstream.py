@@ -5,7 +5,7 @@ such swap is here, with its reason. The reasons hold for transformers 5.25 to 5.
 """
 
 import inspect
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial, wraps
 from pathlib import Path
@@ -168,17 +168,6 @@ def train_batch_size(trainer: Trainer) -> int:
 def count_labels(trainer: Trainer, batches: list[object]) -> Count:
     """On all ranks, by the trainer's rule."""
     return trainer._get_num_items_in_batch(batches, trainer.args.device)
-
-
-def own_labels(trainer: Trainer, batch: object) -> torch.Tensor:
-    """On this rank, by stock's rule, which it applies only if the model takes the count."""
-    with (
-        override(trainer, "model_accepts_loss_kwargs", True),
-        override(trainer.args, "average_tokens_across_devices", False),
-    ):
-        batches = [batch] if isinstance(batch, Mapping) else []
-        count = Trainer._get_num_items_in_batch(trainer, batches, trainer.args.device)
-    return count if torch.is_tensor(count) else torch.zeros((), device=trainer.args.device)
 
 
 def changing_count(trainer: Trainer, change: Callable[[Count], Count]) -> AbstractContextManager[None]:
