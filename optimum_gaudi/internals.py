@@ -40,10 +40,10 @@ NAMES = {
     "torch.distributed.distributed_c10d": "_get_default_store _world",
     "torch.distributed.fsdp._common_utils": "_fsdp_flattened _fsdp_wrapped_module",
     "torch.distributed.fsdp._fully_shard._fsdp_param_group": """_all_gather_result _partial_reduce_output
-        _post_forward_indices _unsharded_param fsdp_params post_backward sharded_param""",
+        _post_forward_indices _register_post_backward_hook _unsharded_param fsdp_params post_backward sharded_param""",
     "torch.distributed.fsdp._fully_shard._fully_shard": "_get_fsdp_state",
     "torch.distributed.fsdp._fully_shard._fsdp_state": """_lazy_init _state_ctx _training_state iter_forward_root
-        post_backward post_backward_final_callback_queued""",
+        _register_pre_backward_hook post_backward post_backward_final_callback_queued""",
     "torch.distributed.fsdp._init_utils": "_handle _is_root _HYBRID_SHARD_ZERO2",
     "torch.nn.modules.batchnorm": "_BatchNorm",
     "torch.nn.modules.module": f"_call_impl _compiled_call_impl _modules _parameters {_HOOKS} {_GLOBAL_HOOKS}",
@@ -123,9 +123,14 @@ def intercept_calls(module: nn.Module, intercept: Callable[..., object]) -> None
     vars(module)["_compiled_call_impl"] = partial(intercept, module._compiled_call_impl or module._call_impl)
 
 
-def hide_from_ddp(model: nn.Module, names: list[str]) -> None:
-    listed = getattr(model, "_ddp_params_and_buffers_to_ignore", ())
-    vars(model)["_ddp_params_and_buffers_to_ignore"] = list(dict.fromkeys([*listed, *names]))
+def ignored_by_ddp(model: nn.Module) -> list[str]:
+    return list(getattr(model, "_ddp_params_and_buffers_to_ignore", ()))
+
+
+def hiding_from_ddp(model: nn.Module, names: list[str]) -> AbstractContextManager[None]:
+    """For a DDP wrapper that is built meanwhile. It also spells the model's own parameters with a dot in front."""
+    dotted = [f".{name}" for name in names if "." not in name]
+    return override(model, "_ddp_params_and_buffers_to_ignore", [*ignored_by_ddp(model), *names, *dotted])
 
 
 def hook_tables(module: nn.Module | None) -> list[dict[int, Callable[..., object]]]:
@@ -209,6 +214,18 @@ def make_root(model: FSDPModule) -> None:
     model._get_fsdp_state()._lazy_init()
 
 
+def reduce_last(root: FSDPModule) -> None:
+    """FSDP2 would reduce as soon as the model's inputs have gradients, though the root's weights may have made them."""
+    if (group := root._get_fsdp_state()._fsdp_param_group) is not None:
+        vars(group)["_register_post_backward_hook"] = lambda positional, keywords: (positional, keywords)
+
+
+def adopt_output(root: FSDPModule, output: object) -> None:
+    """Have the backward pass through `output` reduce the root's gradients, also if the root itself was not called."""
+    if (state := root._get_fsdp_state())._training_state.name == "IDLE":
+        state._register_pre_backward_hook(output)
+
+
 def before_reducing(unit: FSDPModule, visit: Callable[[torch.Tensor, torch.Tensor], None]) -> None:
     """Each time FSDP2 is about to reduce the unit's gradients, visit every parameter and its gathered twin."""
     if (group := unit._get_fsdp_state()._fsdp_param_group) is None:
@@ -277,9 +294,9 @@ def temporary_loss_function(model: nn.Module, function: Callable[..., torch.Tens
     return override(model, "_loss_function", function)
 
 
-def synchronize_generation(model: PreTrainedModel) -> None:
-    """Make `generate` run until every rank has finished, as each forward pass of a sharded model needs them all."""
-    vars(model)["_is_fsdp_managed_module"] = True
+def run_in_step(module: nn.Module, on: bool) -> None:
+    """With this on, `generate` runs until every rank has finished, and some models drop no layers."""
+    vars(module)["_is_fsdp_managed_module"] = on
 
 
 def replace_checkpointing(model: nn.Module, replace: Callable[[Checkpoint], Checkpoint]) -> None:

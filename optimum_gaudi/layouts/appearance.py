@@ -53,8 +53,8 @@ def refuse_copies(model: nn.Module, layout_name: str) -> None:
 def _refuse_copy(layout_name: str, memo: object) -> NoReturn:
     raise ValueError(
         f"copy.deepcopy cannot copy this model, since under {layout_name} each rank holds only a piece of its "
-        "weights. Load a second model for a teacher or a reference. For a running average of the weights, keep "
-        "clones of model.parameters(), or train without sharding (DDP)."
+        "weights. Load a second model for a teacher or a reference. For a running average of the weights, train "
+        "without sharding (DDP)."
     )
 
 

@@ -1,6 +1,7 @@
 """Every rank holds the whole model, and stock Trainer wraps it for DDP. One process is the same with one rank."""
 
 from collections.abc import Callable, Collection, Mapping
+from contextlib import ExitStack
 
 import torch
 from accelerate import Accelerator
@@ -9,8 +10,9 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from .. import ranks
-from ..devices.base import OptimizerChoice
-from ..internals import forget_accelerate, hide_from_ddp
+from ..devices.base import Device, OptimizerChoice
+from ..internals import forget_accelerate, hiding_from_ddp, ignored_by_ddp
+from ..settings import LayoutSettings
 from ..structure import unique_tensors
 from .base import Layout
 from .gradients import finish_step
@@ -26,6 +28,10 @@ class Ddp(Layout):
     _weights: Mapping[str, nn.Parameter] = {}  # empty unless there are several ranks
     _in_ddp: Collection[str] = ()  # we average the gradients of the others
     _ddp_reduces = False  # whether this step has gone through DDP's forward, which a subclass may bypass
+
+    def __init__(self, settings: LayoutSettings, device: Device) -> None:
+        super().__init__(settings, device)
+        self._until_wrapped = ExitStack()
 
     def describe(self) -> str:
         if ranks.world_size() > 1:
@@ -43,8 +49,10 @@ class Ddp(Layout):
     def before_optimizer(self, model: nn.Module, wrapped: nn.Module, accelerator: Accelerator) -> None:
         if wrapped is not model or ranks.world_size() == 1:
             return
+        self._until_wrapped.close()  # in case the last run failed before its first step
         forget_accelerate(model)  # accelerate 1.16 skips DDP for a model that an earlier evaluation prepared
-        self._weights, optional = dict(model.named_parameters()), optional_weights(model)
+        self._weights = {name: w for name, w in model.named_parameters() if name not in ignored_by_ddp(model)}
+        optional = {name: w for name, w in optional_weights(model, wary=True).items() if name in self._weights}
         trained = {name for name, weight in self._weights.items() if weight.requires_grad}
         # Unless DDP searches for unused weights, and some are sure to be used, it would wait for the optional ones.
         if getattr(accelerator.ddp_handler, "find_unused_parameters", False) and trained - optional.keys():
@@ -52,7 +60,8 @@ class Ddp(Layout):
         self._in_ddp = trained - optional.keys()
         if not (hidden := {weight for weight in optional.values() if weight.requires_grad}):
             return
-        hide_from_ddp(model, [name for name, w in model.named_parameters(remove_duplicate=False) if w in hidden])
+        names = [name for name, weight in model.named_parameters(remove_duplicate=False) if weight in hidden]
+        self._until_wrapped.enter_context(hiding_from_ddp(model, names))
         if self._in_ddp:
             self.load_from_rank_zero(model, {name: w for name, w in optional.items() if w in hidden})
         else:  # DDP refuses a model in which it has nothing to train
@@ -68,6 +77,7 @@ class Ddp(Layout):
 
     def after_optimizer(self, wrapped: nn.Module, parameters: list[nn.Parameter], max_norm: float) -> None:
         super().after_optimizer(wrapped, parameters, max_norm)
+        self._until_wrapped.close()
         self._fused_clip = self.device.clipper(parameters, max_norm)
         if isinstance(wrapped, DistributedDataParallel):
             wrapped.register_forward_pre_hook(self._note_forward)

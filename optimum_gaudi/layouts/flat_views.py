@@ -74,7 +74,7 @@ def _is_idle(root: FullyShardedDataParallel) -> bool:
 
 
 def _call(root: FullyShardedDataParallel, call: Method, /, *positional: object, **keywords: object) -> object:
-    if callable(instead := keywords.get("_instead_of_forward")):
+    if callable(instead := keywords.get("gaudi_instead_of_forward")):
         return instead()
     return (root if _is_idle(root) else call)(*positional, **keywords)
 
@@ -94,7 +94,7 @@ def _inside_forward(
             outcome.append(error)
 
     with torch.no_grad():
-        root(_instead_of_forward=run)
+        root(gaudi_instead_of_forward=run)
     if isinstance(outcome[0], Exception):
         raise outcome[0]
     return outcome[0]

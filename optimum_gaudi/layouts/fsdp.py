@@ -16,7 +16,7 @@ from torch.optim import Optimizer
 
 from .. import ranks
 from ..devices.base import Device
-from ..internals import synchronize_generation
+from ..internals import run_in_step
 from ..loading.host_memory import releasing_freed_memory
 from ..loading.transfer import agree_on_model, warn_of_private_copies
 from ..settings import LayoutSettings
@@ -99,7 +99,7 @@ class Fsdp(Layout):
         quantized.require_shardable(model, self.tp_size)
         self.units, self.pieces = find_units(model, self.options), {}
         if (inner := pretrained_model(model)) is not None:
-            synchronize_generation(inner)
+            run_in_step(inner, True)
 
     @releasing_freed_memory()
     def distribute(self, model: nn.Module, placeholders: bool, accelerator: Accelerator) -> nn.Module:
@@ -112,7 +112,10 @@ class Fsdp(Layout):
         if self.settings.mixed_precision != "no":  # fp32 master weights, made piece by piece as the values arrive
             dtypes |= {name: torch.float32 for name in dtypes if sources[name].requires_grad}
         entries, exits = self._where_paths_may_part(model)
+        free = [fork for fork in forks(model) if set(self.units).isdisjoint(fork.modules())]
         root = self.shard(model, dtypes)
+        for fork in free:  # FSDP turns it on everywhere
+            run_in_step(fork, hasattr(fork, "generate"))
         if entries:
             Lockstep(model, _SAME_UNITS).compare_at(map(self.entrance, entries), exits)
         self.parameters = _parameters(model)

@@ -13,7 +13,7 @@ from torch.distributed.fsdp import (
     register_fsdp_forward_method,
 )
 
-from ..internals import abandon_pass, before_reducing, make_root
+from ..internals import abandon_pass, adopt_output, before_reducing, make_root, reduce_last
 from ..structure import first_names, named_tensors, replace_tensors, restore_ties, unique_tensors
 from .appearance import keep_class_name
 from .fsdp import Fsdp
@@ -63,12 +63,14 @@ class Fsdp2(Fsdp):
         for unit in (*units, root):
             unit.set_force_sum_reduction_for_comms(True)  # hccl has no AVG
             before_reducing(unit, fill)
+        reduce_last(root)
         for module, original in classes.items():
             keep_class_name(module, original)
         for layer in self.root_layers(model, whole):  # a script may call them, or the decoder, by themselves
             layer.register_forward_pre_hook(
                 partial(_gather_root, root, set(layer.parameters(recurse=False))), prepend=True
             )
+            layer.register_forward_hook(partial(_adopt, root))
         if hasattr(model, "generate"):
             register_fsdp_forward_method(model, "generate")
         return model
@@ -137,3 +139,8 @@ def _gather_root(root: FSDPModule, pieces: set[nn.Parameter], layer: nn.Module, 
     if not pieces.isdisjoint(layer.parameters(recurse=False)):
         make_root(root)
         root.unshard()
+
+
+@torch.compiler.disable
+def _adopt(root: FSDPModule, layer: nn.Module, inputs: object, output: object) -> None:
+    adopt_output(root, output)

@@ -13,7 +13,7 @@ _KNOWN = ("torch", "transformers", "peft")
 
 def optional_parts(model: nn.Module) -> list[nn.Module]:
     """The modules that a batch may skip: towers for images or sound, experts, and layers dropped at random."""
-    parts = _towers(model)
+    parts = _towers(model, wary=False)
     for module in model.modules():
         drops = getattr(module, "layerdrop", None) or getattr(vars(module).get("config"), "layerdrop", None)
         for name, child in module.named_children():
@@ -22,16 +22,22 @@ def optional_parts(model: nn.Module) -> list[nn.Module]:
     return [part for part in parts if _has_weights(part)]
 
 
-def optional_weights(model: nn.Module) -> dict[str, nn.Parameter]:
-    optional = {weight for part in optional_parts(model) for weight in part.parameters()}
+def optional_weights(model: nn.Module, wary: bool = False) -> dict[str, nn.Parameter]:
+    """With `wary`, a model with unknown code is taken to have towers."""
+    towers = set(_towers(model, wary))
+    optional = {weight for part in (*towers, *optional_parts(model)) for weight in part.parameters()}
+    holders = (module for module in model.modules() if not towers.isdisjoint(module.children()))
+    optional |= {weight for holder in holders for weight in holder.parameters(recurse=False)}  # as a row separator
     return {name: weight for name, weight in model.named_parameters() if weight in optional}
 
 
-def _towers(model: nn.Module) -> list[nn.Module]:
+def _towers(model: nn.Module, wary: bool) -> list[nn.Module]:
     """Of a model that needs text and accepts more: all but its embedding, its text blocks and its head."""
     inner = pretrained_model(model)
     embedding = input_embedding(inner)
-    if inner is None or embedding is None or inner.main_input_name != "input_ids" or not _is_multimodal(inner):
+    if inner is None or embedding is None or inner.main_input_name != "input_ids":
+        return []
+    if not (_is_multimodal(inner) or (wary and any(map(is_unknown, (inner, inner.base_model))))):
         return []
     blocks, head = set(find_blocks(inner)), inner.get_output_embeddings()
     trunk, table = {embedding, head}, set(embedding.parameters())
@@ -48,7 +54,7 @@ def _towers(model: nn.Module) -> list[nn.Module]:
 
 def _is_multimodal(model: PreTrainedModel) -> bool:
     """`input_modalities` alone will not do: text models inherit it from their multimodal relatives."""
-    names = [name for name, value in vars(model.config).items() if name.endswith("_config") and value]
+    names = [name for name, value in vars(model.config).items() if name.endswith("config") and value]
     declared = model.input_modalities not in ("text", ["text"], ("text",))
     composite = "text_config" in names or (declared and model.config.get_text_config() is not model.config)
     return composite or any(word in name for name in names for word in ("vision", "audio", "image"))

@@ -1,6 +1,8 @@
 """DeepSpeed ZeRO. Stock Trainer builds its engine; this brings the weights to it and reads them back."""
 
 import os
+from functools import partial
+from typing import TYPE_CHECKING, cast
 
 import torch
 from accelerate import Accelerator
@@ -23,6 +25,9 @@ from .optimizers import require_elementwise
 from .paths import branches, forks, later_blocks, optional_weights
 from .pieces import local
 from .quantized import carry_as
+
+if TYPE_CHECKING:
+    from deepspeed import DeepSpeedEngine
 
 
 def check_launch() -> None:
@@ -58,6 +63,7 @@ class Zero(Layout):
         self.plugin = plugin
         self.trained: dict[str, nn.Parameter] = {}  # until the warning that one was not used
         self.used: set[torch.Tensor] = set()  # in this step
+        self.recorder: Lockstep | None = None
 
     def describe(self) -> str:
         return f"DeepSpeed ZeRO-{self.plugin.zero_stage} over {ranks.world_size()} ranks"
@@ -71,7 +77,7 @@ class Zero(Layout):
             refuse_copies(model, "ZeRO-3")
         elif placeholders:
             self._replicate(model)
-        if ranks.world_size() > 1 and (exits := forks(model)):
+        if ranks.world_size() > 1 and self.plugin.zero_stage and (exits := forks(model)):
             self._require_same_path(model, exits)
         return model
 
@@ -86,7 +92,8 @@ class Zero(Layout):
             )
         if self.plugin.zero_stage < 3:
             trained = (m for m in model.modules() if any(w.requires_grad for w in m.parameters(recurse=False)))
-            lockstep.compare_before_backward(trained)
+            lockstep.record(trained)
+            self.recorder = lockstep
             return
         at_once = {module for leaf in filter(z3_leaf_module, model.modules()) for module in leaf.modules()}
         exits, later = [fork for fork in exits if fork not in at_once], later_blocks(model)
@@ -128,6 +135,16 @@ class Zero(Layout):
         self.trained = {name: weight for name, weight in wrapped.named_parameters() if weight.requires_grad}
         for weight in parameters:
             weight.register_post_accumulate_grad_hook(self.used.add)
+        if self.recorder:
+            vars(wrapped)["backward"] = partial(self._checked_backward, self.recorder, cast("DeepSpeedEngine", wrapped))
+
+    def _checked_backward(
+        self, recorder: Lockstep, engine: "DeepSpeedEngine", *positional: object, **keywords: object
+    ) -> object:
+        as_they_come = self.plugin.zero_stage == 2 or engine.zero_overlap_comm()
+        if as_they_come or engine.is_gradient_accumulation_boundary():
+            recorder.compare_records(in_order=as_they_come)
+        return type(engine).backward(engine, *positional, **keywords)
 
     def finish_gradients(self) -> None:
         if unused := [name.removeprefix("module.") for name, w in self.trained.items() if w not in self.used]:
