@@ -1,23 +1,19 @@
 """Makes several replicas, each with its share of a batch, train and evaluate as one process does with all of it."""
 
-import inspect
-import re
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager, suppress
-from functools import cache, partial
-from types import ModuleType
+from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import nn
-from transformers import PreTrainedModel
 
 from .. import ranks
-from ..batching.known import foreign_origin
 from ..messages import warn_rank_zero
 from ..overrides import override
 from ..structure import pretrained_model
 from . import upstream
+from .equal_rows import reason_for_equal_rows, same_calls
 from .labels import is_trl_loss, noting_means, own_labels
 from .loaders import Loader, dealing, dealt_stream, even_shard
 from .shares import Count, Share, mean_over_ranks
@@ -26,7 +22,6 @@ if TYPE_CHECKING:
     from .mixin import GaudiTrainerMixin
 
 Prediction = tuple[Any, Any, Any]  # loss, outputs and labels; stock types them as tensors, but they may be nested
-_OWN_GATHER = re.compile(r"(?<![\w.])gather\(|all_gather(?!_object|_json)|nested_gather|distributed_concat")
 
 
 class Replicas:
@@ -36,8 +31,8 @@ class Replicas:
         self.trainer, self.loader, self.tp_size = trainer, loader, trainer.get_tp_size()
         self.count = ranks.world_size() // self.tp_size
         self.active = ranks.world_size() > 1 and trainer.get_cp_size() * trainer.get_sp_size() == 1
-        self.gatherer = _own_gatherer(trainer) if self.active and self.count > 1 else None
-        self.deals = self.active and self.gatherer is None
+        self.needs_equal_rows = reason_for_equal_rows(trainer) if self.active and self.count > 1 else None
+        self.deals = self.active and self.needs_equal_rows is None
         if self.deals:
             self.loader = dealt_stream(loader, self.count, ranks.rank() // self.tp_size)
         self.running = self.loader  # or the copy of it that skips to where a run resumes
@@ -69,15 +64,17 @@ class Replicas:
         for share, labels, mean in zip(shares, own, mean_over_ranks(own), strict=True):
             share.note_labels(labels, mean)
 
-    # Training
-
-    def warn_of_repeats(self) -> None:
-        shard = even_shard(self.loader) if self.gatherer else None
-        if shard and shard.batch_size and self.trainer.num_examples(self.loader) % (shard.batch_size * self.count):
+    def warn_of_repeats(self, changed: str) -> None:
+        shard = even_shard(self.loader) if self.needs_equal_rows else None
+        rows = shard and shard.batch_size and shard.batch_size * (1 if shard.split_batches else self.count)
+        if rows and self.trainer.num_examples(self.loader) % rows:
             warn_rank_zero(
-                f"Examples are repeated to fill an epoch's last batch, because {self.gatherer} gathers tensors itself "
-                "and needs as many rows on every rank. dataloader_drop_last=True leaves that batch out."
+                f"Examples are repeated to fill the last batch, which changes {changed}, because "
+                f"{self.needs_equal_rows}, and so needs as many rows on every rank. dataloader_drop_last=True leaves "
+                "that batch out."
             )
+
+    # Training
 
     def take_step(
         self, stock: Callable[[Iterator[object]], tuple[list[object], Count]], source: Iterator[object]
@@ -97,14 +94,17 @@ class Replicas:
         self.weigh_labels(batches, shares)
         return batches, count, shares
 
-    def training_step(self, step: Callable[[Count], torch.Tensor], share: Share, count: Count) -> torch.Tensor:
-        accelerator, backward = self.trainer.accelerator, self.trainer.accelerator.backward
-        with self.trainer._gaudi.working_on(share):
+    def training_step(
+        self, step: Callable[[Count], torch.Tensor], model: nn.Module, share: Share, count: Count
+    ) -> torch.Tensor:
+        trainer, accelerator = self.trainer, self.trainer.accelerator
+        with trainer._gaudi.working_on(share):
             if not share.uneven:
                 return step(count)
-            with (  # a subclass's own loss or step goes through these two as well
-                override(accelerator, "backward", lambda loss, **options: backward(share.by_rows(loss), **options)),
+            with (
+                _weighing_gradients(trainer, share),
                 override(accelerator, "gather", partial(share.gather, accelerator.device)),
+                same_calls(trainer, model, share),
             ):
                 return share.by_rows(step(share.count_by_rows(count)))
 
@@ -129,6 +129,7 @@ class Replicas:
             # It takes a collective for each tensor, and a list may hold one for each row. `Share.gather` pads too.
             return data if is_uneven() and not torch.is_tensor(data) else pad(data, *positional, **keywords)
 
+        self.warn_of_repeats("eval_loss")
         with ExitStack() as stack:
             if self.active:
                 stack.enter_context(self.dealing())
@@ -150,6 +151,7 @@ class Replicas:
             self.trainer._gaudi.working_on(share),
             upstream.changing_count(self.trainer, share.count_by_rows),
             noting_means(self.trainer, self.count > 1) as means,
+            same_calls(self.trainer, model, share),
         ):
             loss, outputs, labels = step(model, inputs, *positional, **keywords)
         if loss is not None:
@@ -170,24 +172,34 @@ class Replicas:
         return usual(data)
 
 
+@contextmanager
+def _weighing_gradients(trainer: "GaudiTrainerMixin", share: Share) -> Iterator[None]:
+    """In `accelerator.backward`. If a subclass's step goes round that, on the loss that `compute_loss` returned."""
+    backward, called = trainer.accelerator.backward, False
+
+    def weighted(loss: torch.Tensor, **options: object) -> None:
+        nonlocal called
+        called = True
+        backward(share.by_rows(loss), **options)
+
+    def hooked(compute_loss: Callable[..., object], *positional: object, **keywords: object) -> object:
+        output = compute_loss(*positional, **keywords)
+        loss = output[0] if isinstance(output, tuple) else output
+        if torch.is_tensor(loss) and loss.requires_grad:
+            loss.register_hook(lambda gradient: None if called else share.by_rows(gradient))
+        return output
+
+    with override(trainer.accelerator, "backward", weighted), upstream.around_step(trainer, "compute_loss", hooked):
+        yield
+    if not called:
+        warn_rank_zero(
+            f"The replicas have {share.rows} rows of the last batch, and training_step did not call "
+            "accelerator.backward. So only the loss from compute_loss was weighted by rows, and the gradient of any "
+            "other differs from one process's. Call self.accelerator.backward(loss) instead of loss.backward()."
+        )
+
+
 def _ctc_reduction(model: nn.Module, batch: object) -> str | None:
     if not isinstance(batch, Mapping) or getattr(batch.get("labels"), "ndim", 0) != 2:
         return None
     return getattr(getattr(pretrained_model(model), "config", None), "ctc_loss_reduction", None)
-
-
-@cache
-def _calls_gather(module: ModuleType) -> bool:
-    with suppress(OSError, TypeError):
-        return bool(_OWN_GATHER.search(inspect.getsource(module)))
-    return False
-
-
-def _own_gatherer(trainer: "GaudiTrainerMixin") -> str | None:
-    """The name of a module whose code would hang if the ranks had different numbers of rows."""
-    owners = (*type(trainer).__mro__, *set(map(type, trainer.model.modules())))
-    names = (*upstream.BATCH_METHODS, "evaluation_loop", "prediction_step", "forward")
-    code = [trainer.compute_loss_func, *(vars(owner).get(name) for owner in owners for name in names)]
-    models = [kind for kind in owners if issubclass(kind, PreTrainedModel)]  # some contrast all ranks' rows
-    modules = filter(None, map(inspect.getmodule, [*filter(foreign_origin, code), *models]))
-    return next((module.__name__ for module in modules if _calls_gather(module)), None)

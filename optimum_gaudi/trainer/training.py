@@ -36,7 +36,7 @@ class TrainingRun:
         self.until_epoch_end = ExitStack()
         self.replicas, self.totals = Replicas(trainer, loader), Totals(trainer.model, trainer._gaudi.parameter_count)
         self.shares: list[Share] = []  # of the step's batches that are still to run
-        self.replicas.warn_of_repeats()
+        self.replicas.warn_of_repeats("the weights")
 
     @contextmanager
     def epoch(self, loader: object) -> Iterator[None]:
@@ -77,7 +77,7 @@ class TrainingRun:
             fp8.micro_batch() if fp8 else nullcontext(),
             torch.compiler.set_stance("force_eager") if uncompiled else nullcontext(),
         ):
-            loss = self.replicas.training_step(partial(training_step, model, batch), share, num_items_in_batch)
+            loss = self.replicas.training_step(partial(training_step, model, batch), model, share, num_items_in_batch)
         self.shapes.note(self.batches.shape)
         if trainer.accelerator.sync_gradients:
             self.layout.finish_gradients()
