@@ -110,6 +110,7 @@ def test_private_names_stay_in_three_files_and_are_all_checked():
     assert found.keys() - checked == {
         "_dynamo",  # torch's documented way to these settings
         "_get_sequence_number_for_group",  # a method in C++, so that calling it would raise if it were gone
+        "_fsdp_param_group",  # a property of FSDP2's state, which raises likewise
         "_version",  # a tensor's, so that reading it would raise if it were gone
         "_compute_loss",  # TRL's, which is only looked for
     }

@@ -44,14 +44,17 @@ def _refuse_gradient_of_piece(name: str, gradient: torch.Tensor) -> NoReturn:
 
 def lend_parameters(model: nn.Module) -> None:
     """PEFT's adapters on fused experts, and 4-bit layers, replace their weight. FSDP1 must get its own view back."""
-    on_experts = [module for module in model.modules() if "parameter_name" in vars(module)]
-    for layer in (*on_experts, *packed_layers(model)):
-        intercept_calls(layer, partial(_with_parameter, base_layer(layer), vars(layer).get("parameter_name", "weight")))
+    packed, modules = set(packed_layers(model)), set(model.modules())
+    inner = {module.base_layer for module in modules if base_layer(module) is not module}
+    for layer in modules:
+        if "parameter_name" in vars(layer) or (base_layer(layer) in packed and layer not in inner):
+            key = vars(layer).get("parameter_name", "weight")
+            intercept_calls(layer, partial(_with_parameter, base_layer(layer), key))
 
 
 def _with_parameter(owner: nn.Module, key: str, call: Method, /, *positional: object, **keywords: object) -> object:
     view = getattr(owner, key)
-    if isinstance(view, nn.Parameter) or view.requires_grad:
+    if view.requires_grad:
         return call(*positional, **keywords)
     setattr(owner, key, nn.Parameter(view.data, requires_grad=False))
     try:

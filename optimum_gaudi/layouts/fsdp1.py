@@ -22,7 +22,7 @@ from .. import ranks
 from ..internals import HYBRID_SHARD_ZERO2, Checkpoint, free_gathered, is_gathered, replace_checkpointing
 from ..loading.host_memory import untouched_zeros
 from ..messages import warn_rank_zero
-from ..structure import has_adapters, replace_tensors, unique_tensors
+from ..structure import adapter_modules, has_adapters, replace_tensors, unique_tensors
 from .flat_views import lend_parameters, note_use, route_through_root
 from .fsdp import Fsdp
 from .mesh import position
@@ -104,8 +104,10 @@ class Fsdp1(Fsdp):
     def _unflattenable(self, model: nn.Module, dtypes: dict[str, torch.dtype]) -> set[str]:
         """A unit is one flat tensor, of one dtype and with one gradient. What does not fit in it stays whole."""
         adapters, optional, whole = has_adapters(model), optional_weights(model), set[str]()
+        # PEFT unfreezes an adapter when it becomes the active one.
+        added = {weight for module in adapter_modules(model) for weight in module.parameters(recurse=False)}
         for unit, weights in self.weights_by_unit(model).items():
-            kinds = {name: (dtypes[name], adapters and weight.requires_grad) for name, weight in weights.items()}
+            kinds = {name: (dtypes[name], adapters and (w.requires_grad or w in added)) for name, w in weights.items()}
             sizes = Counter[tuple[torch.dtype, bool]]()
             for name, weight in weights.items():
                 # A flat tensor of towers alone would get no gradient on a rank that has only text.

@@ -126,6 +126,14 @@ class Zero(Layout):
         formats = {"bf16": torch.bfloat16, "fp16": torch.float16}
         return next((dtype for name, dtype in formats.items() if config.is_true(f"{name}.enabled")), torch.float32)
 
+    def before_optimizer(self, model: nn.Module, wrapped: nn.Module, accelerator: Accelerator) -> None:
+        if wrapped is not model:
+            raise ValueError(
+                "This trainer has trained or evaluated under DeepSpeed already, and its engine cannot start another "
+                "run. Evaluate first with eval_on_start=True, and train further with a new trainer and a model "
+                "loaded afresh. Or use fsdp=True (FSDP2) or DDP."
+            )
+
     def check_optimizer(self, optimizer: Optimizer) -> None:
         if self.plugin.zero_stage:
             require_elementwise(optimizer, f"ZeRO-{self.plugin.zero_stage}")

@@ -12,8 +12,10 @@ import transformers as hf
 
 from optimum_gaudi import GaudiTrainer
 
+from ..support.layouts import layout
 from ..support.models import examples
 from ..support.observe import messages
+from ..support.ranks import on_ranks
 from ..support.runs import assert_same_files, assert_same_run, oracle, train
 
 pytestmark = pytest.mark.slow
@@ -85,9 +87,58 @@ class CallsTheParts:
         return self.model.lm_head(hidden[:, 1]).square().mean()
 
 
-@pytest.mark.parametrize("name", ["ddp", "fsdp2"])
-def test_a_loss_may_call_the_parts_of_the_model(job, on_layout, tmp_path, name):
-    _compare(on_layout, name, _train_with, job(), tmp_path, CallsTheParts)
+class PassesEmbeddings:
+    def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
+        self.model_accepts_loss_kwargs = False
+        return model(inputs_embeds=self.model.get_input_embeddings()(inputs["input_ids"])).logits[:, 1].square().mean()
+
+
+@pytest.mark.parametrize("mixin", [CallsTheParts, PassesEmbeddings])
+@pytest.mark.parametrize(
+    ("name", "args"),
+    [("ddp", {}), ("fsdp2", {}), ("fsdp2", {"fsdp_config": {"auto_wrap_policy": "NO_WRAP"}}), ("tp", {})],
+)
+def test_a_loss_may_call_the_parts_of_the_model(job, on_layout, tmp_path, name, args, mixin):
+    expected = _train_with(job("untied"), mixin, tmp_path / "stock", stock=True)
+    for result in on_layout(name, _train_with, job("untied", **args), mixin, tmp_path / "ours", deadline=90):
+        assert_same_run(result, expected)
+    assert_same_files(tmp_path / "ours", tmp_path / "stock")
+
+
+class ComparesWithAnotherAdapter:
+    """As DPO does, between the forward and the backward pass."""
+
+    def __init__(self, model, **keywords):
+        model.add_adapter("reference", model.peft_config["default"])
+        super().__init__(model=model, **keywords)
+
+    def compute_loss(self, model, inputs, **keywords):
+        loss = super().compute_loss(model, inputs, **keywords)
+        self.model.set_adapter("reference")
+        with torch.no_grad():
+            self.model(**inputs)
+        self.model.set_adapter("default")
+        return loss
+
+
+@pytest.mark.parametrize("name", FSDP)
+def test_a_loss_may_switch_adapters(job, on_layout, tmp_path, name):
+    run = job(lora=True, activation_checkpointing=True)
+    _compare(on_layout, name, _train_with, run, tmp_path, ComparesWithAnotherAdapter)
+
+
+def _train_again(job, first):
+    trainer = job.trainer()
+    getattr(trainer, first)()
+    with pytest.raises(ValueError) as error:
+        trainer.train()
+    return str(error.value)
+
+
+@pytest.mark.parametrize(("name", "first"), [("zero2", "train"), ("zero3", "evaluate")])
+def test_a_second_run_of_one_deepspeed_engine_is_refused(job, name, first):
+    count, settings = layout(name)
+    assert all("eval_on_start" in message for message in on_ranks(count, _train_again, job(**settings), first))
 
 
 class Penalizes:

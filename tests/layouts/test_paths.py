@@ -11,7 +11,7 @@ from optimum_gaudi import GaudiTrainer, get_fsdp_training_args
 from optimum_gaudi.layouts.paths import forks, optional_weights
 
 from ..support.marks import slow
-from ..support.models import DECODER, TOWER
+from ..support.models import DECODER, IMAGE_TOKEN, PATCHES, TOWER
 from ..support.observe import messages
 from ..support.ranks import rank
 from ..support.runs import assert_same_files, assert_same_run, oracle, result_of, train
@@ -261,9 +261,10 @@ class Unfreezes(hf.TrainerCallback):
 
 
 def _train_unfreezing(job, save, stock=False):
-    args, model = job.arguments(stock), job.model(stock)
+    args = job.but(max_grad_norm=0.0).arguments(stock)
+    model = job.model(stock).to(args.device)
     model.model.layers[0].requires_grad_(False)
-    optimizers = torch.optim.AdamW(model.parameters(), lr=2e-3, eps=1e-6), None
+    optimizers = torch.optim.SGD(model.parameters(), lr=0.1), None
     return train(job, stock, save=save, model=model, args=args, callbacks=[Unfreezes()], optimizers=optimizers)
 
 
@@ -286,3 +287,67 @@ def _warnings_of_batch_norms(job):
 def test_batch_norms_on_several_ranks_get_a_warning(job, on_layout):
     assert len(on_layout("ddp", _warnings_of_batch_norms, job("module"))[0]) == 1
     assert _warnings_of_batch_norms(job("module")) == []
+
+
+def _train_in_two_stages(job, save, stock=False):
+    args, model = job.but(max_steps=2).arguments(stock), job.model(stock)
+    model.requires_grad_(False).model.multi_modal_projector.requires_grad_(True)
+    train(job, stock, model=model, args=args)
+    return train(job, stock, save=save, model=model.requires_grad_(True))
+
+
+class OwnProjector(hf.LlamaForCausalLM):
+    def __init__(self, config):
+        super().__init__(config)
+        self.projector, self.separator = nn.Linear(48, 32), nn.Parameter(torch.ones(32))
+
+    def forward(self, input_ids, attention_mask, labels, pixel_values=None, **keywords):
+        embedded = self.get_input_embeddings()(input_ids)
+        if pixel_values is not None:
+            patches = self.projector(pixel_values.reshape(-1, PATCHES, 48)) + self.separator
+            embedded = embedded.masked_scatter((input_ids == IMAGE_TOKEN)[..., None], patches)
+        return super().forward(inputs_embeds=embedded, attention_mask=attention_mask, labels=labels, **keywords)
+
+
+def _train_own_projector(job, save, stock=False):
+    args = job.but(activation_checkpointing=True).arguments(stock)
+    torch.manual_seed(0)
+    model = OwnProjector(hf.LlamaConfig(**DECODER | {"vocab_size": IMAGE_TOKEN + 1}))
+    return train(job, stock, save=save, model=model, args=args)
+
+
+def _train_dropping_every_layer(job, save, stock=False):
+    args = job.arguments(stock)
+    torch.manual_seed(0)
+    sizes = {"conv_dim": (8,), "conv_stride": (2,), "conv_kernel": (3,), "num_conv_pos_embedding_groups": 2}
+    sizes |= {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 24}
+    config = hf.Wav2Vec2Config(layerdrop=1.0, hidden_dropout=0.0, mask_time_prob=0.0, **sizes)
+    rows = [{"input_values": torch.randn(40), "labels": at % 2} for at in range(24)]
+    return train(
+        job, stock, save=save, model=hf.Wav2Vec2ForSequenceClassification(config), args=args, train_dataset=rows
+    )
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "script"),
+    [
+        ("ddp", _train_in_two_stages),
+        *((name, _train_own_projector) for name in SHARING),
+        *((name, _train_dropping_every_layer) for name in SHARING),
+    ],
+)
+def test_scripts_that_skip_weights_in_other_ways(job, on_layout, tmp_path, name, script):
+    expected = script(job("llava"), tmp_path / "stock", stock=True)
+    for result in on_layout(name, script, job("llava"), tmp_path / "ours", deadline=60):
+        assert_same_run(result, expected)
+    assert_same_files(tmp_path / "ours", tmp_path / "stock")
+
+
+@pytest.mark.slow
+def test_zero_1_needs_the_same_weights_only_over_a_whole_step(job, on_layout, tmp_path):
+    """Each rank has images in one of the first step's two micro-batches."""
+    run = job("llava", gradient_accumulation_steps=2, max_steps=1, weight_decay=0.0)
+    oracle(run, save=tmp_path / "stock")
+    on_layout("zero1", train, run, save=tmp_path / "ours", deadline=60)
+    assert_same_files(tmp_path / "ours", tmp_path / "stock")

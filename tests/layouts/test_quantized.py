@@ -41,6 +41,22 @@ def test_quantizing_while_loading_with_biases_nested_scales_and_checkpointing(jo
     _compare(on_layout, name, replace(run, loading={"quantization_config": config}), tmp_path, **ours)
 
 
+def _evaluate_and_train(job, save, stock=False):
+    trainer = job.trainer(stock)
+    before = trainer.evaluate()["eval_loss"]
+    trainer.train()
+    trainer.save_model(save)
+    return before
+
+
+@pytest.mark.parametrize("name", ["fsdp1", "fsdp2"])
+def test_dora_reads_the_packed_weight_too(job, on_layout, tmp_path, name):
+    run = job("qlora", LORA | {"use_dora": True})
+    expected = _evaluate_and_train(run, tmp_path / "stock", stock=True)
+    assert on_layout(name, _evaluate_and_train, run, tmp_path / "ours") == pytest.approx([expected] * 2)
+    assert_same_files(tmp_path / "ours", tmp_path / "stock", run.weights_file)
+
+
 def _bytes_before_and_after(job):
     trainer, name = job.trainer(), "base_model.model.model.layers.0.mlp.up_proj.base_layer.weight"
     before = trainer.model.get_parameter(name).data.flatten().view(torch.uint8).clone()
