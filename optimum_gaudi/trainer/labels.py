@@ -1,21 +1,20 @@
 """Which losses are known to be means over labels. Any other is taken for a mean over rows, as stock takes it."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import cast
 
 import torch
 from torch import nn
-from transformers import GenerationMixin, PreTrainedModel, Trainer
+from transformers import GenerationMixin, PreTrainedModel, Seq2SeqTrainer, Trainer
 from transformers.loss.loss_utils import LOSS_MAPPING, ForCausalLMLoss
 
 from ..batching.buckets import IGNORED
 from ..batching.known import foreign_origin
-from ..forwards import intercept_forward
+from ..forwards import Forward, intercept_forward
 from ..internals import assigned_loss_function, temporary_loss_function
 from ..structure import outermost_pretrained
-from .upstream import around_step
 
 
 def own_labels(model: nn.Module, batch: object) -> torch.Tensor:
@@ -29,9 +28,9 @@ def own_labels(model: nn.Module, batch: object) -> torch.Tensor:
 
 
 def is_stock_loss(trainer: Trainer) -> bool:
-    """Whether only transformers' code makes the loss that stock's `compute_loss` returns."""
-    if trainer.compute_loss_func is not None or trainer.label_smoother is not None:
-        return trainer.compute_loss_func is None and not foreign_origin(trainer.label_smoother)
+    """Whether only transformers' code makes the model's loss, or the smoothed one in its place."""
+    if trainer.label_smoother is not None:
+        return not foreign_origin(trainer.label_smoother)
     model = cast(nn.Module, trainer.model)
     outermost = next((m for m in model.modules() if isinstance(m, PreTrainedModel) or foreign_origin(m.forward)), model)
     return isinstance(outermost, PreTrainedModel) and not (
@@ -39,30 +38,39 @@ def is_stock_loss(trainer: Trainer) -> bool:
     )
 
 
-def is_trl_loss(trainer: Trainer) -> bool:
-    """Whether only `SFTTrainer`'s code makes an evaluation's loss. It takes the mean over the labels itself."""
-    code = [vars(kind).get(name) for kind in type(trainer).__mro__ for name in ("compute_loss", "prediction_step")]
-    origins = [*filter(None, map(foreign_origin, [*code, trainer.compute_loss_func]))]
-    return bool(origins) and all(origin.startswith("trl.trainer.sft_trainer.") for origin in origins)
+def predicts_label_mean(trainer: Trainer) -> bool:
+    """Of a prediction step that goes round stock's `compute_loss`, as `Seq2SeqTrainer`'s and `SFTTrainer`'s do."""
+    if isinstance(trainer, Seq2SeqTrainer):
+        return getattr(trainer.args, "predict_with_generate", False) and is_stock_loss(trainer)
+    code = [trainer.compute_loss_func, *(vars(kind).get("compute_loss") for kind in type(trainer).__mro__)]
+    return {*filter(None, map(foreign_origin, code))} == {"trl.trainer.sft_trainer.SFTTrainer.compute_loss."}
+
+
+def _loss_in(output: object) -> torch.Tensor | None:
+    loss = output.get("loss") if isinstance(output, Mapping) else output[0] if isinstance(output, tuple) else output
+    return loss if torch.is_tensor(loss) and loss.ndim == 0 else None
 
 
 @contextmanager
-def noting_means(trainer: Trainer, needed: bool) -> Iterator[list[torch.Tensor]]:
-    """Gives the latest mean that transformers' code has returned, by which to tell that other code passes it on."""
-    latest: list[torch.Tensor] = []
+def passing_on(model: nn.Module) -> Iterator[list[bool]]:
+    """Notes for each call of a user's model whether its loss is the very mean that transformers' code gave it."""
+    means: list[torch.Tensor] = []
+    verdicts: list[bool] = []
 
-    def note(function: Callable[..., object], /, *positional: object, **keywords: object) -> object:
-        output = loss = function(*positional, **keywords)
-        if isinstance(output, Mapping | tuple):
-            loss = output.get("loss") if isinstance(output, Mapping) else output[0]
-        if torch.is_tensor(loss) and loss.ndim == 0 and keywords.get("num_items_in_batch") is None:
-            latest[:] = [loss.detach().clone()]
+    def note(function: Forward, /, *positional: object, **keywords: object) -> object:
+        output = function(*positional, **keywords)
+        if (loss := _loss_in(output)) is not None and keywords.get("num_items_in_batch") is None:
+            means.append(loss)
+        return output
+
+    def judge(forward: Forward, /, *positional: object, **keywords: object) -> object:
+        loss = _loss_in(output := forward(*positional, **keywords))
+        # ZeRO-3 hands on another tensor with the same memory.
+        verdicts.append(loss is not None and any(loss.untyped_storage() is mean.untyped_storage() for mean in means))
         return output
 
     with ExitStack() as stack:
-        if needed and trainer.label_smoother is not None and not foreign_origin(trainer.label_smoother):
-            stack.enter_context(around_step(trainer, "label_smoother", note))
-        for inner in outermost_pretrained(cast(nn.Module, trainer.model)) if needed else ():
+        for inner in outermost_pretrained(model):
             function = assigned_loss_function(inner) or LOSS_MAPPING.get(inner.loss_type, ForCausalLMLoss)
             if foreign_origin(function):
                 continue
@@ -70,4 +78,5 @@ def noting_means(trainer: Trainer, needed: bool) -> Iterator[list[torch.Tensor]]
                 stack.enter_context(temporary_loss_function(inner, partial(note, function)))  # type: ignore[arg-type]
             else:
                 stack.enter_context(intercept_forward(inner, note))
-        yield latest
+        stack.enter_context(intercept_forward(model, judge))
+        yield verdicts

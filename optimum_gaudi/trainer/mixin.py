@@ -229,7 +229,7 @@ class GaudiTrainerMixin(_Trainer):
     def prediction_step(
         self, model: nn.Module, inputs: dict[str, Any], *positional: Any, **keywords: Any
     ) -> Prediction:
-        return self._gaudi.predict(partial(super().prediction_step, model, inputs, *positional, **keywords))
+        return self._gaudi.predict(self, partial(super().prediction_step, model, inputs, *positional, **keywords))
 
     # Saving and resuming
 

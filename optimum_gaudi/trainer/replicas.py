@@ -14,7 +14,7 @@ from ..overrides import override
 from ..structure import pretrained_model
 from . import upstream
 from .equal_rows import reason_for_equal_rows, same_calls
-from .labels import is_trl_loss, noting_means, own_labels
+from .labels import own_labels
 from .loaders import Loader, dealing, dealt_stream, even_shard
 from .shares import Count, Share, mean_over_ranks
 
@@ -150,13 +150,10 @@ class Replicas:
         with (
             self.trainer._gaudi.working_on(share),
             upstream.changing_count(self.trainer, share.count_by_rows),
-            noting_means(self.trainer, self.count > 1) as means,
             same_calls(self.trainer, model, share),
         ):
             loss, outputs, labels = step(model, inputs, *positional, **keywords)
         if loss is not None:
-            if not share.settled:  # the step has made its own loss, as Seq2SeqTrainer's and TRL's do
-                loss = share.by_labels(loss) if is_trl_loss(self.trainer) else share.if_passed_on(loss, means)
             self._loss = loss = mean_over_ranks(share.by_rows(loss.mean()).to(self.trainer.args.device))
         return loss, outputs, labels
 

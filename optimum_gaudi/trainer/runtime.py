@@ -29,6 +29,7 @@ from ..settings.resolve import device_settings
 from ..training_args import GaudiArgumentsMixin
 from . import upstream
 from .compilation import compiling
+from .labels import predicts_label_mean
 from .loaders import Loader
 from .prepare import Prepared, prepare
 from .replicas import Prediction, Replicas
@@ -163,9 +164,11 @@ class Runtime:
         self.layout.reshard(model)
         self.events.evaluation.finish()
 
-    def predict(self, stock: Callable[[], Prediction]) -> Prediction:
+    def predict(self, trainer: "GaudiTrainerMixin", stock: Callable[[], Prediction]) -> Prediction:
         self.events.evaluation.before_step()
         output = stock()
+        if trainer.args.world_size > 1 and not self.share.settled and predicts_label_mean(trainer):
+            output = output if output[0] is None else (self.share.by_labels(output[0]), *output[1:])
         self.device.mark_step()  # see `StepEvents.on_prediction_step`
         return output
 

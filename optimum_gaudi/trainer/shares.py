@@ -55,13 +55,6 @@ class Share:
             loss = torch.where(self.unlabelled & loss.isnan(), 0, loss)
         return loss * self.label_weight
 
-    def if_passed_on(self, loss: torch.Tensor, means: list[torch.Tensor]) -> torch.Tensor:
-        """`by_labels` for a loss that is one of these means. Values are compared, since layouts copy outputs."""
-        self.settled = True
-        for mean in means:
-            loss = torch.where((loss == mean) | (loss.isnan() & mean.isnan()), self.by_labels(loss), loss)
-        return loss
-
     def note_labels(self, own: torch.Tensor, mean: torch.Tensor) -> None:
         """From the counts of labels on this rank and on the average one. They stay on the device."""
         self.label_weight = torch.where(own > 0, own / (mean * (self.row_weight or 1)), 1)

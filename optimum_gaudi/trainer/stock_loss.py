@@ -4,6 +4,7 @@ Stock multiplies the loss by the number of replicas, which is wrong if the loss 
 classifiers and auxiliary losses do. And the mean of the ranks' means over labels is not the mean over all labels.
 """
 
+from contextlib import ExitStack
 from typing import Any, cast
 
 import torch
@@ -12,7 +13,7 @@ from transformers import Trainer
 
 from ..batching.known import foreign_origin
 from .constructor import classes_below
-from .labels import is_stock_loss, noting_means
+from .labels import is_stock_loss, passing_on
 from .shares import Count, Share
 
 
@@ -41,13 +42,14 @@ def slot_above_trainer(kind: type) -> None:
             share: Share = vars(self)["_gaudi"].share
             takes_count = count is not None and (self.model_accepts_loss_kwargs or self.compute_loss_func)
             factor = replicas if takes_count and self.args.average_tokens_across_devices else 1
-            known = is_stock_loss(self)
+            known = self.compute_loss_func is None and is_stock_loss(self)
             if count is not None:
                 count = cast(torch.Tensor, count) * (share.label_weight if known else 1) / factor
-            with noting_means(self, not known) as means:
+            with ExitStack() as stack:
+                passed_on = [] if known else stack.enter_context(passing_on(cast(nn.Module, self.model)))
                 own, outputs = super().compute_loss(model, inputs, return_outputs=True, num_items_in_batch=count)
-            loss = share.by_labels(own) if known else share.if_passed_on(own, [mean * factor for mean in means])
-            loss = loss / factor
+            by_labels = known or (self.compute_loss_func is None and any(passed_on))
+            loss = share.by_labels(own / factor) if by_labels else own / factor
             if isinstance(outputs, dict) and outputs.get("loss") is own:
                 outputs["loss"] = loss
             return (loss, outputs) if return_outputs else loss

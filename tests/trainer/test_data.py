@@ -96,7 +96,7 @@ def predict(job, kind, count, stock=False):
     return [numbers["eval_loss"], output.metrics["test_loss"], numbers["eval_calls"], predictions, seen]
 
 
-@pytest.mark.parametrize("count", [1, 10, 12])
+@pytest.mark.parametrize("count", [1, 10, 11, 12])
 @pytest.mark.parametrize(
     ("model", "kind", "layout", "args"),
     [
@@ -117,6 +117,34 @@ def test_each_example_is_evaluated_once(job, on_layout, model, kind, layout, arg
     expected = one_process(predict, job(model, **args), kind, count)
     for result in on_layout(layout, predict, job(model, **args), kind, count):
         torch.testing.assert_close(result, expected, atol=1e-4, rtol=1e-4)
+
+
+class Squeezes(torch.nn.Linear):
+    def forward(self, features, labels):
+        logits = super().forward(features).squeeze()
+        targets = torch.stack([row["value"] for row in labels])  # as a detector's, they are a list with a dict per row
+        return {"loss": torch.nn.functional.binary_cross_entropy_with_logits(logits, targets), "logits": logits}
+
+
+def listed_labels(job, count, stock=False):
+    args = job.arguments(stock)
+    torch.manual_seed(0)
+    rows = [{"features": torch.randn(5), "labels": {"value": torch.rand(())}} for _ in range(count)]
+
+    def collate(rows):
+        return {"features": torch.stack([row["features"] for row in rows]), "labels": [row["labels"] for row in rows]}
+
+    def metrics(output):
+        return {"sum": sum(row["value"].item() for batch in output.label_ids for row in batch)}
+
+    trainer = mixed(hf.Trainer, stock)
+    return outcome(trainer(Squeezes(5, 1), args, collate, rows, rows, compute_metrics=metrics))
+
+
+@pytest.mark.parametrize("count", [9, 10, 11])
+def test_no_single_row_is_dealt_and_labels_may_be_a_list(job, on_layout, count):
+    run = job(eval_strategy="epoch", eval_do_concat_batches=False, eval_use_gather_object=True)
+    assert_same(on_layout("ddp", listed_labels, run, count), one_process(listed_labels, run, count))
 
 
 class OwnLoader(hf.Trainer):
