@@ -132,7 +132,7 @@ def _wait_until(condition):
 
 def _misuse(job, folder):
     with pytest.raises(ValueError, match="Adafactor does not go with fsdp"):
-        train(job.but(optim="adafactor"))
+        train(replace(job, lora=False).but(optim="adafactor"))
     trainer = job.trainer()
     trainer.evaluate()
     for attempt in (lambda: trainer.model.save_pretrained(folder), trainer.model.merge_and_unload):
@@ -156,3 +156,12 @@ def _misuse(job, folder):
 def test_what_a_sharded_model_cannot_do_is_said(job, tmp_path, version):
     said = on_ranks(2, _misuse, job(lora=True, fsdp=True, fsdp_config={"version": version}), tmp_path)[0]
     assert "waiting in save_model, which must be called on every rank" in said[0]
+
+
+@pytest.mark.slow
+def test_any_optimizer_can_train_the_adapters_that_fsdp1_keeps_whole(job, on_layout, tmp_path):
+    run = job(lora=True, optim="adafactor")
+    oracle(run, save=tmp_path / "stock")
+    on_layout("fsdp1", train, run.saving(tmp_path / "run"))
+    on_layout("fsdp1", train, run, resume=str(tmp_path / "run/checkpoint-2"), save=tmp_path / "ours")
+    assert_same_files(tmp_path / "ours", tmp_path / "stock", run.weights_file)
