@@ -16,7 +16,6 @@ from transformers import PreTrainedModel
 from .. import ranks
 from ..batching.known import foreign_origin
 from ..internals import is_zero3_parameter
-from ..overrides import override
 from . import upstream
 from .shares import Share
 
@@ -93,8 +92,7 @@ def same_calls(trainer: "GaudiTrainerMixin", model: nn.Module, share: Share) -> 
             stack.enter_context(model.register_forward_pre_hook(partial(compare, "model"), prepend=True))
             stack.enter_context(upstream.around_step(trainer, "compute_loss", then_compare))
             for name in ("backward", "gather"):
-                call = partial(after_comparing, name, getattr(trainer.accelerator, name))
-                stack.enter_context(override(trainer.accelerator, name, call))
+                stack.enter_context(upstream.around_accelerator(trainer, name, partial(after_comparing, name)))
         yield
         if watched:
             compare("end")

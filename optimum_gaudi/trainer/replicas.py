@@ -172,9 +172,9 @@ class Replicas:
 @contextmanager
 def _weighing_gradients(trainer: "GaudiTrainerMixin", share: Share) -> Iterator[None]:
     """In `accelerator.backward`. If a subclass's step goes round that, on the loss that `compute_loss` returned."""
-    backward, called = trainer.accelerator.backward, False
+    called = False
 
-    def weighted(loss: torch.Tensor, **options: object) -> None:
+    def weighted(backward: Callable[..., None], loss: torch.Tensor, **options: object) -> None:
         nonlocal called
         called = True
         backward(share.by_rows(loss), **options)
@@ -186,7 +186,10 @@ def _weighing_gradients(trainer: "GaudiTrainerMixin", share: Share) -> Iterator[
             loss.register_hook(lambda gradient: None if called else share.by_rows(gradient))
         return output
 
-    with override(trainer.accelerator, "backward", weighted), upstream.around_step(trainer, "compute_loss", hooked):
+    with (
+        upstream.around_accelerator(trainer, "backward", weighted),
+        upstream.around_step(trainer, "compute_loss", hooked),
+    ):
         yield
     if not called:
         warn_rank_zero(

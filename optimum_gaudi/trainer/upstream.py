@@ -109,8 +109,7 @@ def adapt_accelerator_args(options: dict[str, Any], args: GaudiArgumentsMixin) -
 
 def preparing_loaders(trainer: Trainer, around: Callable[..., object]) -> AbstractContextManager[None]:
     """Only accelerate ever sees the loader that stock builds."""
-    prepare = trainer.accelerator.prepare_data_loader
-    return override(trainer.accelerator, "prepare_data_loader", partial(around, prepare))
+    return around_accelerator(trainer, "prepare_data_loader", around)
 
 
 def choosing_optimizer(trainer: Trainer, choice: OptimizerChoice | None) -> AbstractContextManager[None]:
@@ -128,6 +127,11 @@ def around_step(trainer: Trainer, name: str, around: Callable[..., object]) -> A
     """
     step = getattr(trainer, name)
     return override(trainer, name, wraps(step)(lambda *positional, **keywords: around(step, *positional, **keywords)))
+
+
+def around_accelerator(trainer: Trainer, name: str, around: Callable[..., object]) -> AbstractContextManager[None]:
+    """Likewise for a method of its accelerator, such as `backward`, which a subclass's own step calls too."""
+    return override(trainer.accelerator, name, partial(around, getattr(trainer.accelerator, name)))
 
 
 def foreign_code(trainer: Trainer) -> list[Foreign]:
