@@ -35,7 +35,8 @@ from .wrapping import find_units
 
 _SAME_UNITS = (
     "FSDP gathers each wrapped module from all ranks at once. In fsdp_config, let transformer_layer_cls_to_wrap name "
-    "only the classes that every batch runs, or train without fsdp (DDP)."
+    "only the classes that every batch runs, or train without fsdp (DDP). If the path depends on the number of rows, "
+    "set dataloader_drop_last=True."
 )
 
 

@@ -127,7 +127,8 @@ class Replicas:
 
         def pad_unless_uneven(data: object, *positional: object, **keywords: object) -> object:
             # It takes a collective for each tensor, and a list may hold one for each row. `Share.gather` pads too.
-            return data if is_uneven() and not torch.is_tensor(data) else pad(data, *positional, **keywords)
+            spared = (is_uneven() and not torch.is_tensor(data)) or (self.deals and _is_dict_per_row(data))
+            return data if spared else pad(data, *positional, **keywords)
 
         self.warn_of_repeats("eval_loss")
         with ExitStack() as stack:
@@ -164,7 +165,7 @@ class Replicas:
             last = state.end_of_dataloader and state.remainder > 0 and not keeps_all
             rows = args.eval_batch_size * (1 if self.trainer.accelerator.split_batches else self.count)
             return loss.repeat(rows)[: state.remainder if last else None]
-        if share.uneven or (args.eval_use_gather_object and self.deals):
+        if share.uneven or (self.deals and (args.eval_use_gather_object or _is_dict_per_row(data))):
             return share.gather(args.device, data, once=True, lists=args.eval_use_gather_object)
         return usual(data)
 
@@ -197,6 +198,11 @@ def _weighing_gradients(trainer: "GaudiTrainerMixin", share: Share) -> Iterator[
             "accelerator.backward. So only the loss from compute_loss was weighted by rows, and the gradient of any "
             "other differs from one process's. Call self.accelerator.backward(loss) instead of loss.backward()."
         )
+
+
+def _is_dict_per_row(data: object) -> bool:
+    """As a detector's labels are. accelerate would join the ranks' first rows into one, then their second."""
+    return isinstance(data, list) and any(isinstance(row, Mapping) for row in data)
 
 
 def _ctc_reduction(model: nn.Module, batch: object) -> str | None:

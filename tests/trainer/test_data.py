@@ -141,9 +141,9 @@ def listed_labels(job, count, stock=False):
     return outcome(trainer(Squeezes(5, 1), args, collate, rows, rows, compute_metrics=metrics))
 
 
-@pytest.mark.parametrize("count", [9, 10, 11])
-def test_no_single_row_is_dealt_and_labels_may_be_a_list(job, on_layout, count):
-    run = job(eval_strategy="epoch", eval_do_concat_batches=False, eval_use_gather_object=True)
+@pytest.mark.parametrize(("count", "as_objects"), [(9, True), (10, True), (11, True), (10, False), (12, False)])
+def test_no_single_row_is_dealt_and_labels_may_be_a_list(job, on_layout, count, as_objects):
+    run = job(eval_strategy="epoch", eval_do_concat_batches=False, eval_use_gather_object=as_objects)
     assert_same(on_layout("ddp", listed_labels, run, count), one_process(listed_labels, run, count))
 
 
