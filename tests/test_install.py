@@ -21,7 +21,7 @@ model = gaudi.from_pretrained(AutoModelForCausalLM, sys.argv[1])
 trainer = gaudi.GaudiTrainer(model, args, train_dataset=[{"input_ids": [5, 6, 7], "labels": [5, 6, 7]}] * 48)
 trainer.train()
 first, *_, last, _ = trainer.state.log_history
-print(gaudi.__file__, "learned" if last["loss"] < first["loss"] else "stalled")
+print(gaudi.__file__ + (" learned" if last["loss"] < first["loss"] else " stalled"))  # ranks interleave their writes
 """
 
 
