@@ -114,3 +114,15 @@ def test_mypy_finds_mistyped_names(tmp_path):
     command = [sys.executable, "-m", "mypy", tmp_path / "script.py"]
     report = subprocess.run(command, cwd=PACKAGE.parent, capture_output=True, text=True, timeout=900).stdout
     assert re.findall(r"\.py:(\d+): error", report) == ["6", "7", "8", "9", "10", "11", "12", "13"], report
+
+
+WITHOUT_EXTRAS = """
+import sys
+sys.modules.update(dict.fromkeys(["bitsandbytes", "datasets", "deepspeed", "peft", "trl"]))
+from optimum_gaudi import *
+"""
+
+
+def test_the_package_imports_without_its_extras():
+    done = subprocess.run([sys.executable, "-c", WITHOUT_EXTRAS], capture_output=True, text=True, timeout=120)
+    assert done.returncode == 0, done.stderr

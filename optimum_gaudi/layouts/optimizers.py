@@ -13,7 +13,7 @@ from weakref import WeakSet
 import numpy as np
 import torch
 from accelerate.optimizer import AcceleratedOptimizer
-from accelerate.utils import DummyOptim
+from accelerate.utils.deepspeed import DummyOptim
 from torch import nn
 from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
 from torch.optim import SGD, Adagrad, Adam, AdamW, Optimizer, RMSprop
