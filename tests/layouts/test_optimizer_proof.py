@@ -218,6 +218,8 @@ def _train_with(job, kind, **keywords):
     ],
 )
 def test_it_trains_and_resumes(job, on_layout, tmp_path, kind, layout):
+    if kind is Normalized and torch.__version__ < "2.13":
+        pytest.skip("on torch 2.9 its update of a DTensor differs from the whole weight's, so it is refused")
     stock, ours = tmp_path / "stock", tmp_path / "ours"
     oracle(job().saving(stock), save=stock, optimizer_cls_and_kwargs=(kind, {}))
     on_layout(layout, _train_with, job().saving(ours), kind, save=ours)

@@ -244,6 +244,10 @@ class HiddenLoop(hf.Trainer):
         return (loss, {}) if return_outputs else loss
 
 
+# In torch 2.9, DDP rewrites the buffers at each call, which spoils the backward pass of the call before.
+SEVERAL_CALLS = {"ddp_broadcast_buffers": False}
+
+
 class Loop(hf.Trainer):
     def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
         rows = len(inputs["labels"])
@@ -276,7 +280,7 @@ def said_by(job, kind):
     ],
 )
 def test_code_that_needs_equal_rows_gets_them_and_a_warning(job, on_layout, kind, layout, reason):
-    said = on_layout(layout, said_by, job("bert"), kind)[0]
+    said = on_layout(layout, said_by, job("bert", **SEVERAL_CALLS), kind)[0]
     assert f"the weights, because {reason}" in said
     assert f"eval_loss, because {reason}" in said
 
@@ -284,7 +288,7 @@ def test_code_that_needs_equal_rows_gets_them_and_a_warning(job, on_layout, kind
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", [Loop, HiddenLoop])
 def test_a_loop_over_the_rows_of_whole_batches(job, on_layout, kind):
-    check(on_layout, job("bert", dataloader_drop_last=True), kind)
+    check(on_layout, job("bert", dataloader_drop_last=True, **SEVERAL_CALLS), kind)
 
 
 def stopped_loop(job):
@@ -295,7 +299,7 @@ def stopped_loop(job):
 @pytest.mark.slow
 @pytest.mark.parametrize("layout", ["ddp", "fsdp2"])
 def test_a_loop_that_was_not_found_stops_every_rank(job, on_layout, layout):
-    on_layout(layout, stopped_loop, job("bert"))
+    on_layout(layout, stopped_loop, job("bert", **SEVERAL_CALLS))
 
 
 @pytest.mark.slow
