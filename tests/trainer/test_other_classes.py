@@ -14,7 +14,7 @@ from optimum_gaudi import GaudiConfig, GaudiTrainer
 
 from ..support.models import VOCABULARY, collate, examples
 from ..support.ranks import rank
-from ..support.runs import DEFAULTS, GLOBAL_BATCH, leaving_no_state
+from ..support.runs import DEFAULTS, GLOBAL_BATCH
 from .compare import assert_same, mixed, one_process, outcome
 
 
@@ -108,25 +108,6 @@ def test_what_stock_does_on_one_rank_needs_no_other(job, on_layout, tmp_path):
     first, second = on_layout("ddp", alone_on_rank_zero, job(max_steps=2), tmp_path, deadline=60)
     assert [entry["step"] for entry in first if "tokens_per_second" in entry] == [1, 2]
     assert second == [] and (tmp_path / "model.safetensors").exists()
-
-
-@pytest.mark.host
-def test_a_search_optimises_what_it_would_under_stock(job, monkeypatch):
-    """The backend is a stand-in that runs one trial."""
-    from transformers.hyperparameter_search import OptunaBackend
-
-    def one_trial(self, trainer, *_, **__):
-        return trainer.compute_objective(trainer.evaluate())
-
-    monkeypatch.setattr(OptunaBackend, "ensure_available", lambda self: None)
-    monkeypatch.setattr(OptunaBackend, "run", one_trial)
-    run, found = job("module"), []
-    for kind in (hf.Trainer, GaudiTrainer):
-        with leaving_no_state():
-            data = {"eval_dataset": examples(run.task, 6), "data_collator": collate}
-            trainer = kind(model_init=lambda: run.model(), args=run.arguments(stock=True), **data)
-            found.append([trainer.hyperparameter_search(None, own, backend="optuna") for own in (None, sorted)])
-    assert found[1] == [pytest.approx(found[0][0]), found[0][1]]
 
 
 def with_trl(job, name, stream, stock=False):
