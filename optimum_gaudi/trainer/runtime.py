@@ -87,7 +87,7 @@ class Runtime:
             yield
         except RuntimeError as error:
             if should_reduce_batch_size(error):
-                agree_to_retry(batch_size, error)
+                agree_to_retry(batch_size, error, self.device)
                 self.layout.recover(trainer.model)
             raise
 

@@ -1,10 +1,13 @@
 """`auto_find_batch_size`: all ranks start again together, or all stop."""
 
 import signal
+import sys
+import time
 from datetime import timedelta
 from unittest.mock import patch
 
 import pytest
+import torch
 
 from optimum_gaudi.layouts import recovery
 
@@ -65,10 +68,34 @@ def test_a_rank_that_fails_alone_ends_the_job(job, args):
 
 
 @pytest.mark.slow
+@pytest.mark.host  # on the simulator a collective blocks, so no rank gets ahead
 def test_so_do_ranks_that_have_started_different_collectives(job):
     run = job(ddp_bucket_cap_mb=0.001, ddp_find_unused_parameters=True)
     with pytest.raises(RanksFailed, match="not every rank failed at the same point"):
         on_ranks(2, short_of_memory, run, [("forward", 0), ("backward", 0)], deadline=30)
+
+
+def uncounted(job):
+    """Stands in for a card, where `synchronize` waits for the all_reduce that only rank 1 has started."""
+
+    def synchronize():
+        if rank() == 1 and sys.exc_info()[1]:
+            time.sleep(60)
+
+    with (
+        patch.object(recovery, "collectives_started", lambda: None),
+        patch.object(recovery, "PATIENCE", timedelta(seconds=10)),
+        patch.object(torch.cpu, "synchronize", synchronize),
+    ):
+        short_of_memory(job, [("forward", 0), ("backward", 0)])
+
+
+@pytest.mark.slow
+@pytest.mark.host
+def test_also_where_the_backend_does_not_count_them(job):
+    run = job(ddp_bucket_cap_mb=0.001, ddp_find_unused_parameters=True)
+    with pytest.raises(RanksFailed, match=r"Rank 0 has too little memory.*not every rank failed at the same point"):
+        on_ranks(2, uncounted, run, deadline=45)
 
 
 def handler_afterwards(job):
