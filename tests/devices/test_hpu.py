@@ -92,7 +92,8 @@ def test_profiling_writes_traces(job, tmp_path):
 
 @pytest.mark.parametrize(("kind", "lora"), [("llama", False), slow("llama", True), slow("gpt2", False), ("gpt2", True)])
 def test_the_engine_and_the_emulation_agree(job, on_layout, kind, lora, pytestconfig):
-    run = job(kind, lora, fp8=True, use_fused_kernels=False)
+    # Both get the same shapes, since FP8 magnifies the last bit of a sum that is taken in another order.
+    run = job(kind, lora, fp8=True, use_fused_kernels=False, shape_buckets=True)
     # A card rounds gradients stochastically.
     tolerance = 1e-4 if pytestconfig.getoption("--device") == "sim" else 2e-2
     on_hpu = train(run)

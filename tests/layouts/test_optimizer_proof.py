@@ -96,7 +96,8 @@ class Wrapper(Optimizer):
 
 class Normalized(Plain):
     def direction(self, weight, state):
-        return weight.grad / (weight.grad.norm() + 1)
+        # On `hpu`, torch gives `Tensor.norm` to an older op that fails on a DTensor, so that form is refused.
+        return weight.grad / (torch.linalg.vector_norm(weight.grad) + 1)
 
 
 class DecaysMatrices(Plain):
