@@ -18,12 +18,12 @@ def accuracy(output):
     return {"accuracy": float((output.predictions[:, :-1].argmax(-1) == labels)[labels != -100].mean())}
 
 
-def search(job, objective=None, metrics=None, stock=False):
+def search(job, objective=None, metrics=None, stock=False, stock_arguments=False):
     """Returns each trial's objective. Only rank 0 has a study."""
     rows = examples(job.task)
     data = {"train_dataset": rows, "eval_dataset": rows[:11], "data_collator": collate, "compute_metrics": metrics}
     kind = hf.Trainer if stock else GaudiTrainer
-    trainer = kind(model_init=lambda: job.model(stock), args=job.arguments(stock), **data)
+    trainer = kind(model_init=lambda: job.model(stock), args=job.arguments(stock or stock_arguments), **data)
     storage = optuna.storages.InMemoryStorage()
     study = optuna.create_study(storage=storage)
     for rate in RATES:
@@ -45,6 +45,20 @@ def search(job, objective=None, metrics=None, stock=False):
 def test_in_one_process(job, settings):
     expected = one_process(search, job(), **settings)
     assert search(job(), **settings) == pytest.approx(expected, rel=1e-4)
+
+
+@pytest.mark.host
+@pytest.mark.parametrize("stock_arguments", [False, True])
+def test_an_objective_gets_the_metrics_that_stock_gives_it(job, stock_arguments):
+    names = []
+
+    def objective(metrics):
+        names.append(sorted(metrics))
+        return metrics["eval_loss"]
+
+    one_process(search, job(), objective)
+    search(job(), objective, stock_arguments=stock_arguments)
+    assert names == [names[0]] * 2 * len(RATES)
 
 
 @pytest.mark.slow
