@@ -11,7 +11,7 @@ from importlib.machinery import SourceFileLoader
 from importlib.metadata import version
 from pkgutil import resolve_name
 from types import CodeType
-from typing import cast
+from typing import TypeVar, cast
 
 import torch
 import torch.distributed as dist
@@ -58,6 +58,7 @@ NAMES = {
 }
 DEEPSPEED_NAMES = {"deepspeed.runtime.zero.partition_parameters": "convert_to_zero_parameters ds_id ds_shape"}
 
+M = TypeVar("M", bound=nn.Module)
 FSDP1_CHILD = "_fsdp_wrapped_module"
 HYBRID_SHARD_ZERO2 = ShardingStrategy._HYBRID_SHARD_ZERO2
 BatchNorm = nn.modules.batchnorm._BatchNorm
@@ -116,6 +117,14 @@ def submodules(module: nn.Module) -> dict[str, nn.Module | None]:
 def own_parameters(module: nn.Module) -> dict[str, torch.Tensor | None]:
     """Likewise for its parameters. FSDP1 puts plain tensors there during a pass."""
     return cast(dict[str, torch.Tensor | None], module._parameters)
+
+
+def copy_of_structure(module: M) -> M:
+    """The same tensors in modules of their own, which another thread can walk while FSDP rearranges the originals."""
+    twin = object.__new__(type(module))
+    children = {name: child if child is None else copy_of_structure(child) for name, child in module._modules.items()}
+    vars(twin).update(vars(module), _modules=children, _parameters=dict(module._parameters))
+    return twin
 
 
 def intercept_calls(module: nn.Module, intercept: Callable[..., object]) -> None:

@@ -9,9 +9,12 @@ reach different calls get an error instead of each other's values.
 
 import json
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
+from contextvars import ContextVar
+from dataclasses import dataclass, field
 from datetime import timedelta
+from functools import cache
 from itertools import count
 from threading import Timer
 from typing import TypeVar, cast
@@ -24,13 +27,37 @@ from .messages import logger
 
 T = TypeVar("T")
 
-_rounds = count()
 _FAILURE_GRACE = timedelta(seconds=5)
 _PATIENCE_SECONDS = 30
 
 
 class RankError(RuntimeError):
     """Another rank failed or made another call; the message says which."""
+
+
+@dataclass
+class Channel:
+    """One sequence of calls that the ranks make in the same order."""
+
+    prefix: str
+    store: Callable[[], dist.Store]
+    rounds: Iterator[int] = field(default_factory=count)
+
+
+_channel = ContextVar("channel", default=Channel("optimum_gaudi", default_store))  # noqa: B039  (shared on purpose)
+_side_channels = count()
+
+
+def side_channel(work: Callable[[], T]) -> Callable[[], T]:
+    """`work` for another thread of every rank. Its calls to this module are matched apart from the main thread's."""
+    # A connection of its own, since one that waits for a key serves no other thread.
+    channel = Channel(f"optimum_gaudi/side{next(_side_channels)}", cache(lambda: default_store().clone()))  # type: ignore[attr-defined]
+
+    def run() -> T:
+        _channel.set(channel)
+        return work()
+
+    return run
 
 
 def export_mpi_variables() -> None:
@@ -67,25 +94,26 @@ def world_size() -> int:
 
 def _post(message: Mapping[str, object]) -> tuple[int, list[str]]:
     """Publish this rank's message of the next round. Returns that round, and the keys of all ranks' messages."""
-    number = next(_rounds)
-    default_store().set(f"optimum_gaudi/{number}/{rank()}", json.dumps(message))
-    return number, [f"optimum_gaudi/{number}/{other}" for other in range(world_size())]
+    channel = _channel.get()
+    number = next(channel.rounds)
+    channel.store().set(f"{channel.prefix}/{number}/{rank()}", json.dumps(message))
+    return number, [f"{channel.prefix}/{number}/{other}" for other in range(world_size())]
 
 
 def _post_failure(reason: str) -> None:
     with suppress(dist.DistError):  # this process may host the store, so it gives the others time to read
-        default_store().wait(_post({"failure": reason})[1], _FAILURE_GRACE)
+        _channel.get().store().wait(_post({"failure": reason})[1], _FAILURE_GRACE)
 
 
 def all_gather_json(label: str, value: T) -> list[T]:
     """Every rank's `value`, in rank order. It must be one that JSON can hold."""
     if world_size() == 1:
         return [value]
-    values = []
+    channel, values = _channel.get(), []
     try:
         number, keys = _post({"label": label, "value": value})
         for other, key in enumerate(keys):
-            message = json.loads(default_store().get(key))
+            message = json.loads(channel.store().get(key))
             if "failure" in message:
                 raise RankError(f"Rank {other} failed, so rank {rank()} stops too. {message['failure']}")
             if message["label"] != label:
@@ -97,7 +125,7 @@ def all_gather_json(label: str, value: T) -> list[T]:
                 raise RankError(reason)
             values.append(message["value"])
         # Every rank has posted this round, so all have read the one before.
-        default_store().delete_key(f"optimum_gaudi/{number - 1}/{rank()}")
+        channel.store().delete_key(f"{channel.prefix}/{number - 1}/{rank()}")
     except dist.DistError as error:
         raise RankError(f"Rank {rank()} lost contact with another rank; see that rank's output. {error}") from error
     return values

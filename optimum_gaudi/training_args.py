@@ -84,6 +84,8 @@ class GaudiArgumentsMixin(_Arguments):
     profiling_record_shapes: bool = option(True, "Put tensor shapes in the traces.")
     profiling_with_stack: bool = option(False, "Put Python stacks in the traces.")
 
+    async_save: bool = option(False, "Write checkpoints while training goes on, from a copy in host memory.")
+
     def __init_subclass__(cls, **kwargs: object) -> None:
         super().__init_subclass__(**kwargs)
         # Without the decorator, a class that only combines two bases would take just this mixin's fields.

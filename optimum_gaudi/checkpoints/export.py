@@ -1,27 +1,34 @@
 """A sharded model as the state dict that stock `save_pretrained` expects, without holding it in memory."""
 
+import copy
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import nn
 from transformers import PreTrainedModel
 from transformers.core_model_loading import WeightConverter, revert_weight_conversion
 
 from .. import ranks
-from ..internals import keys_not_saved, weight_conversions
+from ..batching.known import foreign_origin
+from ..internals import copy_of_structure, keys_not_saved, weight_conversions
 from ..layouts.base import Layout
+from ..layouts.pieces import assemble, host_group, local
 from ..loading.host_memory import releasing_freed_memory, scratch
 from ..overrides import override
 from ..structure import first_names, has_adapters, named_tensors, unwrapped
+from .background import Action, Snapshots
 from .weights import Tensors, adapter_keys, meta_state_dict
 
 FILE_SIZE = "5GB"
 IN_MEMORY_BYTES = 1 << 30  # a larger model passes through scratch files
+Hold = Callable[[torch.Tensor], torch.Tensor]
 
 
 @contextmanager
@@ -51,15 +58,71 @@ def exporting(model: nn.Module, layout: Layout, folder: Path, keep: bool) -> Ite
         state_dict = {key: values.get(first[key], placeholder) for key, placeholder in meta_state.items()}
         values.clear()
         if keep and isinstance(model, PreTrainedModel) and not has_adapters(model):
-            save = partial(model.save_pretrained, max_shard_size=FILE_SIZE)
-            if large and any(isinstance(c, WeightConverter) for c in weight_conversions(model) or ()):
-                state_dict, save = _unfuse(model, state_dict, hold), partial(save, save_original_format=False)
-            stack.enter_context(override(model, "save_pretrained", save))
+            state_dict, options = _for_save_pretrained(model, state_dict, hold)
+            stack.enter_context(override(model, "save_pretrained", partial(model.save_pretrained, **options)))
         with unwrapped(model):
             yield state_dict
 
 
-def _unfuse(model: PreTrainedModel, state_dict: Tensors, hold: Callable[[torch.Tensor], torch.Tensor]) -> Tensors:
+def can_export_later(model: nn.Module) -> bool:
+    """Whether its files depend on nothing but its tensors and configs. Adapters are too small to be worth it."""
+    return (
+        isinstance(model, PreTrainedModel)
+        and type(model).save_pretrained is PreTrainedModel.save_pretrained
+        and foreign_origin(model.save_pretrained) is None
+        and not any(getattr(model, name, None) for name in ("peft_config", "hf_quantizer", "hf_device_map"))
+        and getattr(model.config, "distributed_config", None) is None
+    )
+
+
+def export_later(model: PreTrainedModel, layout: Layout, folder: Path, keep: bool, snapshots: Snapshots) -> Action:
+    """Copy what this rank holds. What is returned writes the model's files, and all ranks call it from any thread."""
+    layout.reshard(model)
+    with unwrapped(model):
+        skeleton = copy_of_structure(model)
+    skeleton.config = copy.deepcopy(model.config)
+    if model.can_generate():
+        skeleton.generation_config = copy.deepcopy(model.generation_config)
+    if layout.storage == "whole":
+        state_dict = snapshots.tree(model.state_dict(keep_vars=True)) if keep else {}
+        return (
+            partial(PreTrainedModel.save_pretrained, skeleton, folder, state_dict=state_dict) if keep else lambda: None
+        )
+
+    tensors, hold = named_tensors(model), scratch(folder).spill
+    first, keys = first_names(tensors), list(meta_state_dict(model, layout))
+    pieces, values = {}, {}
+    for name in dict.fromkeys(first[key] for key in keys):
+        if piece := layout.piece(name):
+            pieces[name] = (
+                piece,
+                snapshots.tensor(local(tensors[name])) if piece.owner else torch.empty(0, dtype=tensors[name].dtype),
+            )
+            continue
+        whole = layout.gather_full(name, tensors[name])
+        if keep:
+            values[name] = hold(whole.to("cpu", copy=True))
+    group = host_group(dist.group.WORLD) if pieces else None
+
+    def write() -> None:
+        wholes = values | (assemble(pieces, group, hold if keep else None) if group else {})
+        values.clear()
+        if keep:
+            state_dict, options = _for_save_pretrained(skeleton, {key: wholes[first[key]] for key in keys}, hold)
+            PreTrainedModel.save_pretrained(skeleton, folder, state_dict=state_dict, **options)
+
+    return write
+
+
+def _for_save_pretrained(model: PreTrainedModel, state_dict: Tensors, hold: Hold) -> tuple[Tensors, dict[str, Any]]:
+    """The tensors to pass, and the options."""
+    large = sum(tensor.nbytes for tensor in state_dict.values()) > IN_MEMORY_BYTES
+    if large and any(isinstance(conversion, WeightConverter) for conversion in weight_conversions(model) or ()):
+        return _unfuse(model, state_dict, hold), {"max_shard_size": FILE_SIZE, "save_original_format": False}
+    return state_dict, {"max_shard_size": FILE_SIZE}
+
+
+def _unfuse(model: PreTrainedModel, state_dict: Tensors, hold: Hold) -> Tensors:
     """Back to the original checkpoint's tensors one layer at a time; stock would copy all layers at once."""
     ties = model.all_tied_weights_keys.items()
     dropped = {tied for tied, source in ties if state_dict.get(tied) is state_dict.get(source)}

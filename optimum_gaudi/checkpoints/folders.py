@@ -1,84 +1,75 @@
-"""Checkpoint folders appear and disappear in one rename, and only when every rank agrees."""
+"""The checkpoint folders of a run: which there are, how one takes its name, and which of them to resume."""
 
 import os
 import re
 import shutil
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from pathlib import Path
-from typing import Literal
 
 from .. import ranks
 from ..messages import warn_rank_zero
-from .manifest import MANIFEST, NewerFormatError, find_damage, write_manifest
+from .damage import NewerFormatError, find_damage, verify
+from .manifest import MANIFEST, STATE, files_in, read_manifest
 
 STAGING = "_incomplete"  # stock's uploads leave out names that start with an underscore
+# In a staging folder: the old checkpoints that go once the new one is on disk, and those that are being deleted.
+RETIRED, TRASH = "retired", "trash"
+# What we or stock write, and a resume could mistake for part of a newer checkpoint in the same folder.
+_TRAINERS_FILE = re.compile(
+    r"""(model(-\d+-of-\d+)?|adapter_model|extra_weights|optimizer_settings|(fp8|run)_state_\d+)\.safetensors
+    |model\.safetensors\.index\.json|(adapter_config|trainer_state|gaudi_checkpoint)\.json|latest
+    |(optimizer|scheduler|scaler)\.(pt|bin)|rng_state(_\d+)?\.pth|(optimizer_shards|global_step\d+)/.*""",
+    re.VERBOSE,
+)
 
 
-def _checkpoints(run_dir: Path) -> dict[int, Path]:
+def checkpoints_in(run_dir: Path) -> dict[int, Path]:
     matches = ((re.fullmatch(r"checkpoint-(\d+)", path.name), path) for path in run_dir.glob("checkpoint-*"))
     return {int(match[1]): path for match, path in matches if match and path.is_dir()}
 
 
-class Staging:
-    """The writing of one checkpoint. All ranks take every step."""
+def publish(staged: Path, final: Path) -> None:
+    """One rename, unless the folder exists. Then files move in one by one, and a second call finishes the first."""
+    if not final.exists():
+        staged.rename(final)
+        return
+    names = read_manifest(staged)["files"]
+    if (staged / STATE).exists():  # without this file, the folder passes for no checkpoint
+        (final / STATE).unlink(missing_ok=True)
+    for name, path in files_in(final).items():
+        if name not in names and _TRAINERS_FILE.fullmatch(name):
+            path.unlink()
+    for name in [*sorted(names, key=STATE.__eq__), MANIFEST]:
+        if (staged / name).exists():
+            (final / name).parent.mkdir(parents=True, exist_ok=True)
+            (staged / name).replace(final / name)
 
-    def __init__(self, run_dir: Path, step: int, first_on_node: bool) -> None:
-        self.run_dir, self.root, self.first_on_node = run_dir, run_dir / STAGING, first_on_node
-        self.folder, self.final = self.root / f"checkpoint-{step}", run_dir / f"checkpoint-{step}"
-        self.owns_filesystem = False  # true on one rank per file system, which renames and removes
-        self.file_systems = 1
 
-    @contextmanager
-    def writing(self) -> Iterator[None]:
-        try:
-            self._open()
-            yield
-        except Exception as error:
-            if self.owns_filesystem and not (self.folder / MANIFEST).exists():
-                shutil.rmtree(self.root, ignore_errors=True)  # gives a full disk its room back
-            raise RuntimeError(
-                f"{self.final} could not be saved: {type(error).__name__}: {error}\nEarlier checkpoints are untouched. "
-                "Remove the cause (is the disk full?), then go on with resume_from_checkpoint=True."
-            ) from error
+def recover(run_dir: Path) -> None:
+    """After a job that ended in mid-save: publish what was whole, bring back what was set aside, and drop the rest."""
+    for manifest in sorted((run_dir / STAGING).glob(f"**/checkpoint-*/{MANIFEST}")):
+        if manifest.parents[1].name not in (RETIRED, TRASH) and read_manifest(manifest.parent):
+            publish(manifest.parent, run_dir / manifest.parent.name)
+    for retired in sorted((run_dir / STAGING).glob(f"*/{RETIRED}/checkpoint-*")):
+        with suppress(OSError):  # the name has been taken since
+            retired.rename(run_dir / retired.name)
+    shutil.rmtree(run_dir / STAGING, ignore_errors=True)
 
-    def _open(self) -> None:
-        with ranks.together("clearing the staging folder"):
-            if self.first_on_node:
-                shutil.rmtree(self.root, ignore_errors=True)
-        # Each node leaves a mark. Nodes that see each other's marks share a file system.
-        with ranks.together("making the staging folder"):
-            if self.first_on_node:
-                self.folder.mkdir(parents=True, exist_ok=True)
-                (self.root / f"rank-{ranks.rank()}").touch()
-        if self.first_on_node:
-            self.owns_filesystem = ranks.rank() == min(
-                int(path.name.removeprefix("rank-")) for path in self.root.glob("rank-*")
-            )
-        self.file_systems = sum(ranks.all_gather_json("counting file systems", self.owns_filesystem))
 
-    def commit(self, run: dict[str, object]) -> None:
-        with ranks.together("writing the manifest"):
-            if self.owns_filesystem:
-                for path in self.folder.rglob("*"):
-                    _flush(path)
-                write_manifest(self.folder, run)
-                _flush(self.folder / MANIFEST, self.folder)
-        with ranks.together("publishing the checkpoint"):
-            if self.owns_filesystem:
-                _publish(self.folder, self.final)
+def surplus(folders: list[Path], limit: int | None, kept: set[str]) -> list[Path]:
+    """Those to remove so that `limit` stay, and all that are named in `kept`. Damaged ones first, then the oldest."""
+    if not limit or limit < 0:
+        return []
+    folders = [folder for folder in folders if folder.is_dir() and not _is_someone_elses(folder)]
+    others = [folder for folder in folders if folder.name not in kept]
+    others.sort(key=lambda folder: (_keep_priority(folder), folder.stat().st_mtime))
+    return others[: max(len(folders) - limit, 0)]
 
-    def remove_old(self, limit: int | None, best: str | None) -> None:
-        """Keep `limit` checkpoints, and always the new one and the best. Damaged ones go first, then the oldest."""
-        with ranks.together("removing old checkpoints"):
-            if self.owns_filesystem:
-                found, kept = _checkpoints(self.run_dir), {self.final.name, Path(best or self.final).name}
-                if limit and 0 < limit < len(found):
-                    others = [found[step] for step in sorted(found) if found[step].name not in kept]
-                    others.sort(key=lambda path: (_keep_priority(path), path.stat().st_mtime))
-                    for path in others[: len(found) - limit]:
-                        path.rename(self.root / f"old-{path.name}")
-                shutil.rmtree(self.root, ignore_errors=True)
+
+def _is_someone_elses(folder: Path) -> bool:
+    """As when a callback keeps its results under the name of a step that was not saved."""
+    names = files_in(folder)
+    return bool(names) and not any(map(_TRAINERS_FILE.fullmatch, names))
 
 
 def _keep_priority(folder: Path) -> int:
@@ -89,55 +80,22 @@ def _keep_priority(folder: Path) -> int:
         return 2
 
 
-def _flush(*paths: Path) -> None:
-    for path in paths:
-        descriptor = os.open(path, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        except OSError:
-            if path.is_file():  # some file systems cannot flush a folder
-                raise
-        finally:
-            os.close(descriptor)
+def require_whole(folder: str | os.PathLike[str]) -> Path:
+    if damage := verify(Path(folder)):
+        raise ValueError(
+            f"{folder} cannot be resumed: {damage}. Name another checkpoint, or pass resume_from_checkpoint=True to "
+            f"take the newest whole one. If you changed that file on purpose, delete {MANIFEST} from the folder."
+        )
+    return Path(folder)
 
 
-def _publish(staged: Path, final: Path) -> None:
-    if final.exists():
-        final.rename(staged.with_name("replaced"))
-    staged.rename(final)
-    _flush(final.parent)
-
-
-def _damage_on_any_rank(folder: Path) -> str | None:
-    with ranks.together("looking for damage"):
-        damage = find_damage(folder)
-    return next((found for found in ranks.all_gather_json("sharing damage", damage) if found), None)
-
-
-def choose_checkpoint(run_dir: Path, wanted: str | os.PathLike[str] | Literal[True], first_on_node: bool) -> Path:
-    """The checkpoint that `resume_from_checkpoint` means. All ranks get the same answer."""
-    if wanted is not True:
-        if damage := _damage_on_any_rank(Path(wanted)):
-            raise ValueError(
-                f"{wanted} cannot be resumed: {damage}. Name another checkpoint, or pass resume_from_checkpoint=True "
-                "to take the newest whole one."
-            )
-        return Path(wanted)
-    with ranks.together("finishing a save"):  # one that was killed between its last write and its rename
-        for staged in _checkpoints(run_dir / STAGING).values() if first_on_node else ():
-            whole = (staged / MANIFEST).exists() and find_damage(staged) is None
-            if whole and not (run_dir / staged.name).exists():
-                with suppress(FileNotFoundError):  # another node on this file system was quicker
-                    staged.rename(run_dir / staged.name)
-    steps = {
-        step for theirs in ranks.all_gather_json("listing checkpoints", list(_checkpoints(run_dir))) for step in theirs
-    }
+def newest_whole(run_dir: Path, run: str | None = None) -> Path | None:
+    """Of all checkpoints, or of those that this `run` wrote. All ranks get the same answer."""
+    own = [step for step, path in checkpoints_in(run_dir).items() if run in (None, read_manifest(path).get("run"))]
+    steps = {step for theirs in ranks.all_gather_json("listing checkpoints", own) for step in theirs}
     for step in sorted(steps, reverse=True):
         folder = run_dir / f"checkpoint-{step}"
-        if (damage := _damage_on_any_rank(folder)) is None:
+        if (damage := verify(folder)) is None:
             return folder
         warn_rank_zero(f"Passing over {folder}: {damage}.")
-    raise ValueError(
-        f"No valid checkpoint found in output directory ({run_dir}). Check output_dir, or start a new run by leaving "
-        "out resume_from_checkpoint."
-    )
+    return None

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from .. import ranks
 from ..fp8.layers import Fp8Layers
+from ..fp8.recipe import Recipe
 from ..messages import warn_rank_zero
 from .trees import load_tree, save_tree
 
@@ -13,9 +14,12 @@ def _path(folder: Path) -> Path:
     return folder / f"fp8_state_{ranks.rank()}.safetensors"
 
 
+def _fields(recipe: Recipe) -> dict[str, object]:
+    return {key: value for key, value in asdict(recipe).items() if key != "exclude_modules"}
+
+
 def _setup(fp8: Fp8Layers, tp_size: int) -> dict[str, object]:
-    recipe = {key: value for key, value in asdict(fp8.recipe).items() if key != "exclude_modules"}
-    return {"engine": fp8.engine.name, "ranks": [ranks.world_size(), tp_size], **recipe}
+    return {"engine": fp8.engine.name, "ranks": [ranks.world_size(), tp_size], **_fields(fp8.recipe)}
 
 
 def save_fp8_state(fp8: Fp8Layers, tp_size: int, folder: Path) -> None:
@@ -27,7 +31,8 @@ def save_fp8_state(fp8: Fp8Layers, tp_size: int, folder: Path) -> None:
 
 def load_fp8_state(fp8: Fp8Layers, tp_size: int, folder: Path) -> None:
     saved = load_tree(_path(folder)) if _path(folder).exists() else None
-    if saved is not None and saved["setup"] == _setup(fp8, tp_size):
+    # A field that is younger than the checkpoint had its default then.
+    if saved is not None and _fields(Recipe()) | saved["setup"] == _setup(fp8, tp_size):
         fp8.load_state(saved["layers"])
     else:
         fp8.load_state({})

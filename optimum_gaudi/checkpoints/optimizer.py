@@ -7,6 +7,7 @@ offset, in the form that `torch.distributed.checkpoint` can read.
 import json
 from collections import deque
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +23,7 @@ from ..layouts.optimizers import layers_like
 from ..layouts.pieces import Piece, chunk_span
 from ..structure import unique_tensors
 from ..tensors import dtype_name
+from .background import Action, Snapshots
 from .trees import decode, encode, load_tree, save_tree
 
 SHARDS = "optimizer_shards"
@@ -42,7 +44,10 @@ def _named_groups(model: nn.Module, optimizer: Optimizer) -> list[dict[str, torc
     return [{names[id(parameter)]: parameter for parameter in group["params"]} for group in optimizer.param_groups]
 
 
-def save_optimizer(model: nn.Module, optimizer: Optimizer, layout: Layout, folder: Path, leader: bool) -> None:
+def gather_optimizer(
+    model: nn.Module, optimizer: Optimizer, layout: Layout, folder: Path, leader: bool, snapshots: Snapshots | None
+) -> Action:
+    """On all ranks. What is returned writes this rank's files; with `snapshots`, from a copy."""
     layout.reshard(model)
     named = _named_groups(model, optimizer)
     parameters = {name: parameter for group in named for name, parameter in group.items()}
@@ -63,16 +68,21 @@ def save_optimizer(model: nn.Module, optimizer: Optimizer, layout: Layout, folde
             value = parts[name][0].get(key) if name in parts else None
             value = torch.zeros_like(parameter, dtype=getattr(torch, dtype)) if value is None else value
             if (values := layout.gather_rows(name, value, rows)).numel():
-                shards[f"{name}/{key}"] = values.contiguous()
+                shards[f"{name}/{key}"] = snapshots.tensor(values) if snapshots else values.cpu().contiguous()
                 offsets[f"{name}/{key}"] = {"saved_offsets": [rows.span.start] + [0] * (values.ndim - 1)}
+    groups = [group | {"params": list(names)} for group, names in zip(optimizer.param_groups, named, strict=True)]
+    settings = {"groups": groups, "small": small | shared, "sharded": dtypes} if leader else None
+    return partial(_write, folder, shards, offsets, snapshots.tree(settings) if snapshots else settings)
+
+
+def _write(folder: Path, shards: dict[str, torch.Tensor], offsets: object, settings: object) -> None:
     with ranks.together("writing the optimizer"):
         (folder / SHARDS).mkdir(exist_ok=True)
         if shards:
             metadata = {_OFFSETS: json.dumps(offsets), "DCP_VERSION": "1.0", "format": "pt"}
             save_file(shards, folder / SHARDS / f"rank-{ranks.rank():05}.safetensors", metadata)
-        if leader:
-            groups = [g | {"params": list(names)} for g, names in zip(optimizer.param_groups, named, strict=True)]
-            save_tree({"groups": groups, "small": small | shared, "sharded": dtypes}, folder / SETTINGS)
+        if settings:
+            save_tree(settings, folder / SETTINGS)
 
 
 def _shared(saved: dict[str, Any]) -> State:

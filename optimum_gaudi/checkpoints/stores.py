@@ -6,6 +6,7 @@ Where a method takes `stock`, that is stock Trainer's own way. A store calls it 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -19,12 +20,12 @@ from ..layouts.base import Layout
 from ..messages import warn_rank_zero
 from ..overrides import override
 from ..structure import has_adapters
+from .background import Action, Snapshots
 from .manifest import read_manifest
-from .optimizer import SETTINGS, load_optimizer, save_optimizer
+from .optimizer import SETTINGS, gather_optimizer, load_optimizer
 from .weights import load_extra_weights, load_weights, save_extra_weights, weight_files
 
 SCHEDULER = "scheduler.pt"
-Action = Callable[[], object]
 Names = Callable[[], list[str]]
 
 
@@ -33,6 +34,7 @@ class Trained:
     """What a checkpoint holds the state of."""
 
     model: nn.Module
+    wrapped: nn.Module  # by DDP or DeepSpeed
     optimizer: Optimizer
     scheduler: LRScheduler
 
@@ -45,8 +47,13 @@ class Store(ABC):
         gather_and_save()
 
     @abstractmethod
-    def save_optimizer(self, trained: Trained, folder: Path, leader: bool, stock: Action) -> None:
-        """With the scheduler. `leader` is true on the ranks that write the files of which there is one."""
+    def save_optimizer(
+        self, trained: Trained, folder: Path, leader: bool, later: Snapshots | None, stock: Action
+    ) -> None:
+        """With the scheduler. `leader` is true on the ranks that write the files of which there is one.
+
+        With `later`, the large files are left to its writes.
+        """
 
     def check(self, folder: Path) -> None:
         """Refuse a checkpoint that this store cannot resume."""
@@ -75,11 +82,15 @@ class WholeStore(Store):
     def save_model(self, gather_and_save: Action, stock: Action) -> None:
         stock()
 
-    def save_optimizer(self, trained: Trained, folder: Path, leader: bool, stock: Action) -> None:
+    def save_optimizer(
+        self, trained: Trained, folder: Path, leader: bool, later: Snapshots | None, stock: Action
+    ) -> None:
         save_extra_weights(trained.model, self.layout, folder, leader)
         on_device = trained.optimizer.state_dict  # the file must open on a machine with no card
-        with override(trained.optimizer, "state_dict", lambda: send_to_device(on_device(), "cpu")):
+        with override(trained.optimizer, "state_dict", lambda: {} if later else send_to_device(on_device(), "cpu")):
             stock()
+        if later and leader:
+            later.writes.append(partial(torch.save, later.tree(on_device()), folder / "optimizer.pt"))
 
     def load_model(self, model: nn.Module, folder: Path, stock: Action) -> None:
         # Stock's loading, as of transformers 5.27, skips the weights that `save_pretrained` renames.
@@ -102,9 +113,12 @@ class WholeStore(Store):
 class ShardStore(Store):
     """Whole weights, and optimizer state in rows that any number of ranks can read."""
 
-    def save_optimizer(self, trained: Trained, folder: Path, leader: bool, stock: Action) -> None:
+    def save_optimizer(
+        self, trained: Trained, folder: Path, leader: bool, later: Snapshots | None, stock: Action
+    ) -> None:
         save_extra_weights(trained.model, self.layout, folder, leader)
-        save_optimizer(trained.model, trained.optimizer, self.layout, folder, leader)
+        write = gather_optimizer(trained.model, trained.optimizer, self.layout, folder, leader, later)
+        later.writes.append(write) if later else write()
         if leader:
             torch.save(trained.scheduler.state_dict(), folder / SCHEDULER)
 
@@ -115,8 +129,20 @@ class ShardStore(Store):
 class DeepSpeedStore(Store):
     """Whole weights, and the state that DeepSpeed writes and reads itself."""
 
-    def save_optimizer(self, trained: Trained, folder: Path, leader: bool, stock: Action) -> None:
-        stock()
+    def save_optimizer(
+        self, trained: Trained, folder: Path, leader: bool, later: Snapshots | None, stock: Action
+    ) -> None:
+        files = getattr(trained.wrapped, "checkpoint_engine", None)
+        if not later or type(files).__name__ != "TorchCheckpointEngine":  # its other engines have their own ways
+            stock()
+            return
+        save = files.save  # type: ignore[union-attr]
+
+        def save_later(state_dict: object, path: str) -> None:
+            later.writes.append(partial(save, later.tree(state_dict), path))
+
+        with override(files, "save", save_later):
+            stock()
 
     def load_optimizer(self, trained: Trained, folder: Path, decayed: Names, stock: Action) -> None:
         stock()

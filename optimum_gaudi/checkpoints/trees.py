@@ -6,6 +6,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from safetensors import safe_open
 from safetensors.torch import save_file
@@ -23,6 +24,8 @@ def encode(value: object, store: Callable[[torch.Tensor], str] | None = None) ->
     """What JSON can hold. `store` keeps a tensor elsewhere and returns its key; without it, the numbers are listed."""
     if isinstance(value, torch.Tensor):
         return {"tensor": store(value)} if store else {"numbers": [value.tolist(), dtype_name(value.dtype)]}
+    if isinstance(value, np.ndarray):  # in NumPy's random state, which takes a list back
+        return encode(value.tolist())
     if isinstance(value, dict):
         return {"dict": [[encode(key, store), encode(item, store)] for key, item in value.items()]}
     if isinstance(value, torch.dtype):

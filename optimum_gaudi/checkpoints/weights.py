@@ -92,14 +92,23 @@ def load_weights(model: nn.Module, layout: Layout, folder: Path) -> None:
     layout.load_from_rank_zero(model, sources)
 
 
+def _adapter_file(model: nn.Module, adapter: str, folder: Path) -> Path:
+    """PEFT puts the default adapter at the top and each other one in a folder. transformers saves the active one."""
+    own, top = folder / adapter / "adapter_model.safetensors", folder / "adapter_model.safetensors"
+    names = list(getattr(model, "peft_config", ()))
+    at_top = (
+        model.active_adapters() if isinstance(model, PreTrainedModel) else names if len(names) == 1 else ["default"]
+    )
+    return top if adapter in at_top and not own.exists() else own
+
+
 def _read(model: nn.Module, layout: Layout, folder: Path) -> Tensors:
     meta_state, tensors = meta_state_dict(model, layout), named_tensors(model)
     saved = _read_extra_weights(folder)
     if has_adapters(model):
         for adapter, keys in adapter_keys(model, meta_state, embeddings=True).items():
-            path = folder / ("" if adapter == "default" else adapter) / "adapter_model.safetensors"
-            path = path if path.exists() else folder / "adapter_model.safetensors"
-            saved |= {keys[key]: value for key, value in load_file(path).items() if key in keys}
+            if (path := _adapter_file(model, adapter, folder)).exists():
+                saved |= {keys[key]: value for key, value in load_file(path).items() if key in keys}
     else:
         for path in weight_files(folder):
             saved |= load_file(path)

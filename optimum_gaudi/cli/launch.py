@@ -48,9 +48,10 @@ def plan_launch(
     rendezvous: socket.socket | int,
     monitors: Monitors,
     run_dir: Path,
+    job_variables: Mapping[str, str],
 ) -> Launch:
     """`rendezvous` is a listening socket for ranks on this machine, or else a port of the first host."""
-    env = dict(os.environ)
+    env = {name: value for name, value in os.environ.items() if not name.startswith("GAUDI_SPAWN_")}  # an outer job's
     # Always set: transformers and Intel's bridge read an unset variable in opposite ways.
     env["PT_HPU_LAZY_MODE"] = env.get("PT_HPU_LAZY_MODE") or ("1" if switch(script_argv, "use_lazy_mode") else "0")
     if sum(hosts.values()) > 1:
@@ -68,7 +69,7 @@ def plan_launch(
             raise ValueError(f"MASTER_ADDR={address!r} is not the first host's name or IPv4 address. Unset it.")
 
     forwarded = {name: env[name] for name in env if name.startswith(_FORWARDED_PREFIXES) or name in _FORWARDED_NAMES}
-    forwarded |= {"MASTER_ADDR": address, "MASTER_PORT": str(port)}
+    forwarded |= {"MASTER_ADDR": address, "MASTER_PORT": str(port), **job_variables}
     monitor_command = [
         *(sys.executable, monitor.__file__),
         monitor.pack("starter", starter),

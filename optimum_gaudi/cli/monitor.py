@@ -24,12 +24,13 @@ import psutil
 if __name__ == "__main__":  # Started by path: on other hosts, the launcher's PYTHONPATH is not set.
     sys.path.insert(0, str(Path(__file__).parents[2]))
 
+from optimum_gaudi.cli.observer import Observer
 from optimum_gaudi.cli.rank import ERROR_FILE, QUIET_FILE, RUN_DIR_VARIABLE
 from optimum_gaudi.mpi import rank_variables
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGQUIT, signal.SIGHUP)
-# The launcher sends single bytes: WELCOME first, then signal numbers or QUIET.
-WELCOME, QUIET = 0, 255
+# The launcher sends single bytes: WELCOME first, then signal numbers, QUIET or WHERE.
+WELCOME, WHERE, QUIET = 0, 254, 255
 _POLL_SECONDS = 0.02
 _CONNECT_SECONDS = 20
 _SECONDS_WITHOUT_LAUNCHER = 30
@@ -106,12 +107,17 @@ def _obey(order: int, rank: subprocess.Popen[bytes], run_dir: Path) -> None:
             rank.send_signal(order)
 
 
-def _watch(rank: subprocess.Popen[bytes], launcher: socket.socket, run_dir: Path, orders: set[int]) -> None:
-    """Until the rank ends, carry out each order once, and report the rank's error as soon as it has one."""
+def _watch(rank: subprocess.Popen[bytes], launcher: socket.socket, observer: Observer, orders: set[int]) -> None:
+    """Until the rank ends, carry out each order once, and report its progress, and its error as soon as it has one."""
     obeyed: set[int] = set()
+    run_dir = observer.run_dir
     reported, kill_at, last_alive = False, None, time.time()
     while True:
         now, exit_code = time.time(), rank.poll()
+        # A launcher that is suspended reads nothing, and must not hold the monitor up.
+        if (news := observer.look(rank.pid)) and select.select([], [launcher], [], 0)[1]:
+            _send(launcher, progress=news)
+            news.clear()
         # Reports give ages, not times: the hosts' clocks may differ.
         if not reported and (reported := (run_dir / ERROR_FILE).exists()):
             error = json.loads((run_dir / ERROR_FILE).read_text())
@@ -131,7 +137,7 @@ def _watch(rank: subprocess.Popen[bytes], launcher: socket.socket, run_dir: Path
             orders.add(signal.SIGKILL)
         for order in orders - obeyed:
             obeyed.add(order)
-            _obey(order, rank, run_dir)
+            _send(launcher, stacks=observer.stacks(rank.pid)) if order == WHERE else _obey(order, rank, run_dir)
 
 
 def main(words: list[str]) -> None:
@@ -154,6 +160,7 @@ def main(words: list[str]) -> None:
             signal.signal(number, lambda got, _: orders.add(got))
         signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)  # store.py blocks them, and children inherit that.
         try:
+            observer = Observer(Path(run_dir))
             rank = subprocess.Popen(
                 [sys.executable, "-u", Path(__file__).with_name("rank.py"), json.dumps(given["arg"])],
                 env=env | {RUN_DIR_VARIABLE: run_dir},
@@ -162,7 +169,7 @@ def main(words: list[str]) -> None:
                 start_new_session=True,
                 preexec_fn=lambda: _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL),  # The rank dies with its monitor.
             )
-            _watch(rank, launcher, Path(run_dir), orders)
+            _watch(rank, launcher, observer, orders)
         except OSError as error:
             _send(launcher, age=0, exit_code=1, ended=True, message=f"On {socket.gethostname()}: {error}")
         finally:

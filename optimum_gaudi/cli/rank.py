@@ -4,9 +4,11 @@ Usage: rank.py '["script", "argument", ...]'
 It imports nothing from the package, so that the script decides what is imported, and when.
 """
 
+import faulthandler
 import json
 import os
 import re
+import signal
 import sys
 import time
 import traceback
@@ -19,6 +21,8 @@ RUN_DIR_VARIABLE = "GAUDI_SPAWN_RUN_DIR"
 ERROR_FILE = "error.json"
 # Appears once the launcher holds a rank's sys.exit("message"). It prints that once, so the ranks need print nothing.
 QUIET_FILE = "quiet"
+# On this signal, which nothing else uses and which is ignored by default, a rank writes its stacks to this file.
+STACK_SIGNAL, STACK_FILE = signal.SIGURG, "stacks"
 _SECONDS_FOR_QUIET = 5
 # The errors that a rank gets because another has left. Any other error is news, and is never kept quiet.
 _LOST_RANK = re.compile(r"gloo|[hn]ccl|Connection (closed|reset)|Dist\w*Error|RankError", re.IGNORECASE)
@@ -46,6 +50,8 @@ def main(script_argv: list[str]) -> None:
     run_dir, pid = Path(os.environ[RUN_DIR_VARIABLE]), os.getpid()
     script = os.path.abspath(script_argv[0])
     sys.argv = script_argv
+    with suppress(OSError):
+        faulthandler.register(STACK_SIGNAL, os.open(run_dir / STACK_FILE, os.O_WRONLY | os.O_CREAT | os.O_APPEND))
     if not sys.flags.safe_path:
         sys.path[0] = os.path.dirname(os.path.realpath(script))
     # Unlike runpy's, this __main__ outlives the script's last line, for exit handlers and threads that pickle.

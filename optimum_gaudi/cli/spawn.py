@@ -8,7 +8,7 @@ import shutil
 import socket
 import tempfile
 from collections.abc import Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from pathlib import Path
 
 from ..messages import did_you_mean
@@ -16,8 +16,10 @@ from .cards import require_cards
 from .connections import Monitors
 from .hostfile import LOOPBACK, is_local, read_hostfile
 from .launch import Launch, plan_launch
+from .restarts import Job
 from .script_flags import quoted_twice, runs_on_cpu
-from .supervisor import say, supervise
+from .supervisor import catching_stop_signals, say, supervise
+from .watchdog import DEFAULT_SECONDS, SLOW_FACTOR
 
 _PORT_ON_OTHER_HOSTS = 29500
 
@@ -35,8 +37,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         parser.error(f"--world_size {args.world_size} is below 1. Give the number of ranks, one per card.")
     if args.master_port is not None and not 1 <= args.master_port <= 65535:
         parser.error(f"--master_port {args.master_port} is not a port. Give 1 to 65535, or leave it out.")
-    if args.shutdown_timeout < 0:
-        parser.error(f"--shutdown_timeout {args.shutdown_timeout} is negative. Give a number of seconds.")
+    for name, unit in {"shutdown_timeout": "seconds", "hang_timeout": "seconds", "max_restarts": "restarts"}.items():
+        if (getattr(args, name) or 0) < 0:
+            parser.error(f"--{name} {getattr(args, name)} is negative. Give a number of {unit}.")
     if not script_argv:
         parser.error("no script was given. Put its path after the launcher's options.")
     if not Path(script_argv[0]).is_file():
@@ -48,26 +51,41 @@ def main(argv: Sequence[str] | None = None) -> int:
             "If they are not part of the value, quote it once."
         )
 
-    with ExitStack() as held:
-        try:
-            hosts = _hosts(args)
-            if not runs_on_cpu(script_argv):
-                require_cards(hosts)
-            local = is_local(hosts)
-            # Held from here on, so that no other job can take the port while torch is imported.
-            listener = held.enter_context(_listen(args.master_port or 0)) if local else None
-            rendezvous = listener or args.master_port or _PORT_ON_OTHER_HOSTS
-            monitor_address = LOOPBACK if local or args.dry_run else ""
-            monitors = Monitors(held.enter_context(socket.create_server((monitor_address, 0))))
-            run_dir = Path(held.enter_context(tempfile.TemporaryDirectory(prefix="gaudi-spawn-")))
-            starter = "mpirun" if args.use_mpi else "deepspeed" if args.use_deepspeed else "torchrun"
-            launch = plan_launch(starter, script_argv, hosts, rendezvous, monitors, run_dir)
-        except ValueError as error:
-            parser.error(str(error))
-        if args.dry_run:
-            print(_describe(launch, hosts))
-            return 0
-        return supervise(launch, monitors, args.shutdown_timeout)
+    try:
+        hosts = _hosts(args)
+        if not runs_on_cpu(script_argv):
+            require_cards(hosts)
+    except ValueError as error:
+        parser.error(str(error))
+    hang_timeout = args.hang_timeout if args.hang_timeout is not None else DEFAULT_SECONDS if args.max_restarts else 0
+    with catching_stop_signals() as received, closing(Job(args.max_restarts)) as job:
+        while True:
+            with ExitStack() as held:
+                try:
+                    launch, monitors = _prepare(args, script_argv, hosts, job, held)
+                except ValueError as error:
+                    parser.error(str(error))
+                if args.dry_run:
+                    print(_describe(launch, hosts))
+                    return 0
+                ending = supervise(launch, monitors, received, args.shutdown_timeout, hang_timeout)
+            if not job.restart(ending, list(monitors.progress.values()), received):
+                return 128 + received[0] if received and ending.cause else ending.exit_code
+
+
+def _prepare(
+    args: argparse.Namespace, script_argv: list[str], hosts: dict[str, int], job: Job, held: ExitStack
+) -> tuple[Launch, Monitors]:
+    """Each start has ports and a token of its own, so that nothing left of an earlier one can join it."""
+    local = is_local(hosts)
+    # Held from here on, so that no other job can take the port while torch is imported.
+    listener = held.enter_context(_listen(args.master_port or 0)) if local else None
+    rendezvous = listener or args.master_port or _PORT_ON_OTHER_HOSTS
+    monitors = Monitors(held.enter_context(socket.create_server((LOOPBACK if local or args.dry_run else "", 0))))
+    monitors.on_claim = job.hold
+    run_dir = Path(held.enter_context(tempfile.TemporaryDirectory(prefix="gaudi-spawn-")))
+    starter = "mpirun" if args.use_mpi else "deepspeed" if args.use_deepspeed else "torchrun"
+    return plan_launch(starter, script_argv, hosts, rendezvous, monitors, run_dir, job.variables()), monitors
 
 
 def _hosts(args: argparse.Namespace) -> dict[str, int]:
@@ -121,6 +139,20 @@ def _parser() -> argparse.ArgumentParser:
         default=600,
         metavar="SECONDS",
         help="how long ranks may take to finish after SIGTERM or Ctrl-C (default: %(default)s)",
+    )
+    parser.add_argument(
+        "--max_restarts",
+        type=int,
+        default=0,
+        metavar="N",
+        help="start a failed job again from its newest whole checkpoint, up to N times (default: %(default)s)",
+    )
+    parser.add_argument(
+        "--hang_timeout",
+        type=int,
+        metavar="SECONDS",
+        help=f"end a job in which no batch finishes for this long; compiling, evaluating and saving get {SLOW_FACTOR} "
+        f"times as long, and 0 is no limit (default: {DEFAULT_SECONDS} with --max_restarts, else 0)",
     )
     # One positional for both: with two, argparse drops a "--" that follows the script.
     parser.add_argument(

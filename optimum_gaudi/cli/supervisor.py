@@ -1,40 +1,64 @@
-"""Runs a launch to its end: passes signals on, leaves no process behind and reports the first failure."""
+"""Runs one start of a job to its end: passes signals on, leaves no process behind and reports the first failure."""
 
 import signal
 import subprocess
 import sys
 import threading
 import time
-from contextlib import ExitStack, suppress
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
 
 from .connections import Failure, Monitors
 from .launch import Launch
 from .monitor import STOP_SIGNALS, become_subreaper, end_descendants
+from .watchdog import Watchdog
 
+_HUNG = 124  # as `timeout` exits
 _POLL_SECONDS = 0.05
 _SECONDS_AFTER_FAILURE = 30
 _SECONDS_FOR_LAST_OUTPUT = 10
 _SECONDS_FOR_LAST_REPORTS = 3
 
 
-def supervise(launch: Launch, monitors: Monitors, shutdown_timeout: float) -> int:
-    """Return the exit code for the run. Takes charge of every child of this process."""
+@dataclass(frozen=True)
+class Ending:
+    exit_code: int
+    cause: str | None = None  # What kind of fault it was. None after success, and if someone stopped the job.
+
+
+@contextmanager
+def catching_stop_signals() -> Iterator[list[signal.Signals]]:
+    """Gives the list of those that have come."""
     received: list[signal.Signals] = []
-    become_subreaper()
-    threading.Thread(target=monitors.serve, daemon=True).start()
     with ExitStack() as cleanup:
         for number in STOP_SIGNALS:
             if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # Respect nohup.
                 previous = signal.signal(number, lambda got, _: received.append(signal.Signals(got)))
                 cleanup.callback(signal.signal, number, previous)
+        yield received
+
+
+def supervise(
+    launch: Launch, monitors: Monitors, received: list[signal.Signals], shutdown_timeout: float, hang_timeout: float
+) -> Ending:
+    """Takes charge of every child of this process."""
+    become_subreaper()
+    threading.Thread(target=monitors.serve, daemon=True).start()
+    watchdog = Watchdog(monitors, hang_timeout)
+    with ExitStack() as cleanup:
+        cleanup.callback(monitors.close)
         cleanup.callback(end_descendants)
         starter = launch.start(cleanup)
         cleanup.callback(_kill_ranks, starter, monitors)
-        _watch(starter, monitors, received)
+        own_failures = _watch(starter, monitors, watchdog, received)
         if stop_signal := next(iter(received), None):
             patience = f"the ranks have {shutdown_timeout:g} s to finish"
             say(f"got {stop_signal.name}; {patience}. Press Ctrl-C to end them now.")
             _stop_ranks(monitors, stop_signal, received, shutdown_timeout)
+        elif watchdog.barked:
+            say(watchdog.describe())
+            return Ending(_HUNG, "a hang")
         if starter_died := bool(starter.poll()) and not stop_signal and not monitors.failures:
             _stop_ranks(monitors, signal.SIGTERM, received, _SECONDS_AFTER_FAILURE)
 
@@ -47,23 +71,32 @@ def supervise(launch: Launch, monitors: Monitors, shutdown_timeout: float) -> in
         if failure.message or not stop_signal:
             say(failure.describe())
     if stop_signal:
-        return 128 + stop_signal
+        return Ending(128 + stop_signal)
     if failure:
-        return failure.exit_code if failure.exit_code > 0 else 128 - failure.exit_code
+        stopped = any(each.status in (128 + signal.SIGTERM, 128 + signal.SIGINT) for each in own_failures)
+        return Ending(failure.status, None if stopped else failure.kind)
     if starter.returncode:
         say(f"the process that starts the ranks ended with code {starter.returncode}; any message from it is above.")
-        return 1
-    return 0
+        return Ending(1, "a failure of the starter")
+    return Ending(0)
 
 
-def _watch(starter: subprocess.Popen[bytes], monitors: Monitors, received: list[signal.Signals]) -> None:
-    """Return when the starter ends, a signal comes, or the ranks have had their time after a failure."""
-    while starter.poll() is None and not received:
-        if any(failure.ended for failure in monitors.failures):
+def _watch(
+    starter: subprocess.Popen[bytes], monitors: Monitors, watchdog: Watchdog, received: list[signal.Signals]
+) -> list[Failure]:
+    """Until the starter ends, a signal comes, the job hangs, or the ranks have had their time after a failure.
+
+    Returns the failures from before the launcher sent a signal.
+    """
+    own_failures = None
+    while starter.poll() is None and not received and (monitors.failures or not watchdog.check()):
+        if own_failures is None and any(failure.ended for failure in monitors.failures):
+            own_failures = list(monitors.failures)
             monitors.send_once(signal.SIGTERM)
         if any(time.time() > failure.time + _SECONDS_AFTER_FAILURE for failure in monitors.failures):
-            return
+            break
         time.sleep(_POLL_SECONDS)
+    return own_failures or list(monitors.failures)
 
 
 def _stop_ranks(monitors: Monitors, number: int, received: list[signal.Signals], timeout: float) -> None:

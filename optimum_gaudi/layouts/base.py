@@ -136,8 +136,12 @@ class Layout(ABC):
     def load_full(self, name: str, target: torch.Tensor, whole: torch.Tensor) -> None:
         """Set what this rank holds from the whole value."""
 
+    def piece(self, name: str) -> Piece | None:
+        """What this rank holds of a tensor, if the ranks' pieces can be put together without the device."""
+        return None
+
     def gather_rows(self, name: str, tensor: torch.Tensor, rows: Piece) -> torch.Tensor:
-        """This rank's even share of the whole value's rows, on the host."""
+        """This rank's even share of the whole value's rows: a view of what it holds, or else a copy on the host."""
         return rows.cut(self.gather_full(name, tensor)).to("cpu", copy=True)
 
     def load_rows(self, name: str, target: torch.Tensor, rows: Piece, values: torch.Tensor) -> None:

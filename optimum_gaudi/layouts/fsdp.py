@@ -195,6 +195,9 @@ class Fsdp(Layout):
             return tensor.detach()
         return self.pieces[name].gather(local(tensor), self.device.torch_device)
 
+    def piece(self, name: str) -> Piece | None:
+        return self.pieces.get(name) if ranks.world_size() > 1 else None
+
     def load_full(self, name: str, target: torch.Tensor, whole: torch.Tensor) -> None:
         if local(target).numel():
             local(target).copy_(self.pieces[name].cut(whole) if name in self.pieces else whole)

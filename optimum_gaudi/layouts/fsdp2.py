@@ -109,7 +109,7 @@ class Fsdp2(Fsdp):
                 piece.padding(gradient).zero_()
 
     def gather_rows(self, name: str, tensor: torch.Tensor, rows: Piece) -> torch.Tensor:
-        return local(tensor).cpu() if self._holds_even_rows(name) else super().gather_rows(name, tensor, rows)
+        return local(tensor) if self._holds_even_rows(name) else super().gather_rows(name, tensor, rows)
 
     def load_rows(self, name: str, target: torch.Tensor, rows: Piece, values: torch.Tensor) -> None:
         if self._holds_even_rows(name):

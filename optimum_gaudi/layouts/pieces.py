@@ -1,6 +1,10 @@
 """Which part of a tensor this rank holds. FSDP's loading, saving and clipping are written in these terms."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cache
+from itertools import product
+from typing import Any, cast
 
 import torch
 import torch.distributed as dist
@@ -44,3 +48,32 @@ class Piece:
             self.paste(whole, values.to(device))
         dist.all_reduce(whole)
         return whole
+
+
+@cache
+def host_group(world: object) -> dist.ProcessGroup:
+    """For a second thread, which must stay out of the groups that training uses. All ranks ask for it together."""
+    return cast(dist.ProcessGroup, dist.new_group(backend="gloo"))
+
+
+def assemble(
+    own: dict[str, tuple[Piece, torch.Tensor]],
+    group: dist.ProcessGroup,
+    hold: Callable[[torch.Tensor], torch.Tensor] | None,
+) -> dict[str, torch.Tensor]:
+    """Whole tensors from every rank's pieces on the host. The ranks that give `hold` get them, and store them so."""
+    everyones: list[Any] = [None] * ranks.world_size()
+    dist.all_gather_object(everyones, ({name: piece for name, (piece, _) in own.items()}, hold is not None), group)
+    keepers, wholes = [rank for rank, (_, keeps) in enumerate(everyones) if keeps], {}
+    for name, (piece, values) in own.items():
+        if hold:
+            wholes[name] = hold(torch.empty(piece.shape, dtype=values.dtype))
+        for source, keeper in product(range(len(everyones)), keepers):
+            if not (theirs := everyones[source][0][name]).owner:
+                continue
+            if ranks.rank() == source and values.numel():
+                piece.paste(wholes[name], values) if keeper == source else dist.send(values, keeper, group)
+            elif ranks.rank() == keeper and (received := theirs.cut(wholes[name]).contiguous()).numel():
+                dist.recv(received, source, group)  # mostly straight into its place
+                theirs.paste(wholes[name], received)
+    return wholes

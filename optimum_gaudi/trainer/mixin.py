@@ -11,19 +11,20 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 from transformers import TrainingArguments
-from transformers.trainer_utils import BestRun, EvalLoopOutput, TrainOutput, default_compute_objective
+from transformers.trainer_utils import BestRun, EvalLoopOutput, TrainOutput, default_compute_objective, has_length
 
 from .. import ranks
 from ..settings.gaudi_config import GaudiConfig
 from ..training_args import GaudiArgumentsMixin, add_gaudi_fields
 from . import upstream
-from .checkpointing import Checkpointer
+from .checkpointing import Checkpointer, as_meant
 from .constructor import classes_below, resolve_gaudi_config, take_gaudi_config
 from .loaders import Loader, even_shard, noting_dataset
 from .metrics import Objective, device_metrics, without_keys
 from .replicas import Prediction
+from .resume import Resume
 from .runtime import Runtime, build_layout
-from .shares import Count, Share, mean_over_ranks
+from .shares import Count, mean_over_ranks
 from .stock_loss import slot_above_trainer
 
 if TYPE_CHECKING:  # the mixin is always combined with a Trainer class
@@ -116,11 +117,9 @@ class GaudiTrainerMixin(_Trainer):
         self, resume_from_checkpoint: str | os.PathLike[str] | bool | None = None, *positional: Any, **keywords: Any
     ) -> TrainOutput:
         """As stock's. `resume_from_checkpoint=True` takes the newest whole checkpoint. Call it on every rank."""
-        checkpoint = Checkpointer(self).choose(resume_from_checkpoint)
-        try:
-            return super().train(checkpoint, *positional, **keywords)
-        finally:
-            self._gaudi.end_training()
+        wanted = as_meant(resume_from_checkpoint)
+        with self._gaudi.running(self, reads_folder=wanted is True):
+            return super().train(Checkpointer(self).choose(wanted), *positional, **keywords)
 
     def _inner_training_loop(self, batch_size: int | None = None, *positional: Any, **keywords: Any) -> TrainOutput:
         with self._gaudi.attempt(self, batch_size or 0) if self.args.auto_find_batch_size else nullcontext():
@@ -129,7 +128,24 @@ class GaudiTrainerMixin(_Trainer):
     def set_initial_training_values(self, args: TrainingArguments, dataloader: Loader) -> Any:
         if shard := even_shard(dataloader):
             shard.even_batches = True  # every rank must count the same steps; no example counts twice either way
+        self._gaudi.epoch_length = len(dataloader) if has_length(dataloader) else None
         return super().set_initial_training_values(args, dataloader)
+
+    def _init_training_state(
+        self,
+        max_steps: int,
+        num_update_steps_per_epoch: int,
+        num_train_epochs: int,
+        resume_from_checkpoint: str | None,
+        trial: Any,
+    ) -> tuple[int, int]:
+        start = super()._init_training_state(
+            max_steps, num_update_steps_per_epoch, num_train_epochs, resume_from_checkpoint, trial
+        )
+        self._gaudi.resume = resume = (
+            Resume(self, Path(resume_from_checkpoint), *start) if resume_from_checkpoint else None
+        )
+        return resume.start if resume else start
 
     def _prepare_for_training(
         self, max_steps: int, train_dataloader: Loader, resume_from_checkpoint: str | None
@@ -144,22 +160,26 @@ class GaudiTrainerMixin(_Trainer):
 
     def _run_epoch(self, model: nn.Module, epoch: int, train_dataloader: Loader, **keywords: Any) -> None:  # type: ignore[override]
         assert self._gaudi.training is not None, "stock calls _prepare_for_training first"
+        stock = partial(super()._run_epoch, model=model, epoch=epoch, train_dataloader=train_dataloader, **keywords)
         with self._gaudi.training.epoch(train_dataloader):
-            super()._run_epoch(model=model, epoch=epoch, train_dataloader=train_dataloader, **keywords)
+            if resume := self._gaudi.take_resume():
+                resume.run_epoch(
+                    self._gaudi.training, partial(upstream.log_save_evaluate, self, model, epoch, keywords), stock
+                )
+            else:
+                self._gaudi.training.reader.begin_epoch(epoch)
+                stock()
 
     def get_resumed_dataloader(self, dataloader: Loader, num_batches: int) -> Loader:
-        stock = partial(super().get_resumed_dataloader, dataloader, num_batches)
-        return run.resume(dataloader, num_batches, stock) if (run := self._gaudi.training) else stock()
+        stock = partial(super().get_resumed_dataloader, dataloader)
+        return run.resume(dataloader, num_batches, stock) if (run := self._gaudi.training) else stock(num_batches)
 
     def get_batch_samples(
         self, epoch_iterator: Iterator[object], num_batches: int, device: torch.device
     ) -> tuple[list[object], Count]:
         stock = super().get_batch_samples
         if run := self._gaudi.training:
-            batches, count, run.shares = run.replicas.take_step(
-                lambda it: stock(it, num_batches, device), epoch_iterator
-            )
-            run.throughput.begin_step([*map(Share.counted, run.shares, batches)])
+            batches, count = run.take_step(lambda source: stock(source, num_batches, device), epoch_iterator)
         else:
             batches, count = stock(epoch_iterator, num_batches, device)
         return self._gaudi.begin_step(batches), count
@@ -195,6 +215,9 @@ class GaudiTrainerMixin(_Trainer):
         super().store_flos()
 
     def _finalize_training(self, *positional: Any, **keywords: Any) -> TrainOutput:
+        self._gaudi.saves.wait(self)
+        if resume := self._gaudi.take_resume():  # no epoch was left, but the script may go on
+            resume.restore()
         if ranks.world_size() > 1:  # stock adds only this rank's loss for the steps since its last log
             self._tr_loss.copy_(mean_over_ranks(self._tr_loss))
         return super()._finalize_training(*positional, **keywords)
@@ -244,7 +267,7 @@ class GaudiTrainerMixin(_Trainer):
             self.gaudi_config.save_pretrained(output_dir or self.args.output_dir)
 
     def _save_checkpoint(self, model: nn.Module, trial: Any) -> None:
-        Checkpointer(self).save_checkpoint(trial, partial(super()._save_checkpoint, model, trial))
+        self._gaudi.saves.save(self, trial, partial(super()._save_checkpoint, model, trial))
 
     def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
         Checkpointer(self).save_optimizer(Path(output_dir), partial(super()._save_optimizer_and_scheduler, output_dir))
@@ -255,7 +278,7 @@ class GaudiTrainerMixin(_Trainer):
         Checkpointer(self).load_model(Path(resume_from_checkpoint), stock)
 
     def _load_best_model(self) -> None:
-        Checkpointer(self).load_model(Path(str(self.state.best_model_checkpoint)), super()._load_best_model)
+        Checkpointer(self).load_best_model(super()._load_best_model)
 
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
         if checkpoint is not None:

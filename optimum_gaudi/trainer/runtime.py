@@ -14,6 +14,7 @@ from torch import nn
 from torch.optim import Optimizer
 from transformers import PreTrainedModel
 
+from .. import job
 from ..batching.pipeline import BatchPipeline
 from ..batching.shortcuts import Shortcuts
 from ..devices import device_for
@@ -33,6 +34,8 @@ from .labels import predicts_label_mean
 from .loaders import Loader
 from .prepare import Prepared, prepare
 from .replicas import Prediction, Replicas
+from .resume import Resume
+from .saves import Saves
 from .shares import Share
 from .totals import counted_parameters
 from .training import TrainingRun
@@ -52,6 +55,9 @@ class Runtime:
         self.prepared: Prepared | None = None  # None until the first train, evaluate or predict
         self.batches: BatchPipeline | None = None  # likewise
         self.training: TrainingRun | None = None  # None outside `train`
+        self.saves = Saves()
+        self.epoch_length: int | None = None  # in batches; None for a stream
+        self.resume: Resume | None = None  # from the start of a resumed run until its first epoch
         self.share = Share()  # of the batch that a step is working on
         self.parameter_count: int | None = None  # of a model that is sharded, from before that
         self.constructed = False  # whether the constructors below the mixin have returned
@@ -80,6 +86,26 @@ class Runtime:
     # Training
 
     @contextmanager
+    def running(self, trainer: "GaudiTrainerMixin", reads_folder: bool) -> Iterator[None]:
+        """Spans `train`."""
+        job.report(doing="the start of training", slow=True)
+        try:
+            self.saves.begin(trainer, reads_folder)
+            yield
+            self.saves.wait(trainer)
+        finally:
+            self.training = self.resume = None
+            try:
+                self.saves.end()
+            finally:
+                self.preemption.restore_handler()
+                job.report(doing="")
+
+    def take_resume(self) -> Resume | None:
+        resume, self.resume = self.resume, None
+        return resume
+
+    @contextmanager
     def attempt(self, trainer: "GaudiTrainerMixin", batch_size: int) -> Iterator[None]:
         """Spans each of `auto_find_batch_size`'s tries."""
         self.layout.check_retries()
@@ -87,8 +113,10 @@ class Runtime:
             yield
         except RuntimeError as error:
             if should_reduce_batch_size(error):
+                self.saves.join()  # its thread's collectives would be counted too
                 agree_to_retry(batch_size, error, self.device)
                 self.layout.recover(trainer.model)
+                self.saves.wait(trainer)
             raise
 
     def before_optimizer(self, trainer: "GaudiTrainerMixin") -> None:
@@ -136,10 +164,6 @@ class Runtime:
             return [self.device.to_device(batch) for batch in batches]
         return batches
 
-    def end_training(self) -> None:
-        self.training = None
-        self.preemption.restore_handler()
-
     # Evaluation
 
     @contextmanager
@@ -165,6 +189,8 @@ class Runtime:
         self.events.evaluation.finish()
 
     def predict(self, trainer: "GaudiTrainerMixin", stock: Callable[[], Prediction]) -> Prediction:
+        if self.training:
+            job.report(doing=f"the evaluation after step {trainer.state.global_step}", slow=True)
         self.events.evaluation.before_step()
         output = stock()
         if trainer.args.world_size > 1 and not self.share.settled and predicts_label_mean(trainer):

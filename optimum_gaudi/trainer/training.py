@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 import torch
 from torch import nn
 
+from .. import job
 from ..batching.pipeline import BatchPipeline
 from ..overrides import override
 from ..settings import CompileSettings
@@ -15,13 +16,18 @@ from . import upstream
 from .compilation import compiling
 from .loaders import Loader, Stream
 from .metrics import Throughput
+from .randomness import HostRandom
+from .reader import Reader
 from .replicas import Replicas
+from .resume import Postponed
 from .shares import Count, Share
 from .totals import Totals
 from .watchers import ShapeWatch
 
 if TYPE_CHECKING:
     from .mixin import GaudiTrainerMixin
+
+_COMPILING_STEPS = 2  # the second as well, with `compile_from_sec_iteration` or once the optimizer has its state
 
 
 class TrainingRun:
@@ -36,6 +42,9 @@ class TrainingRun:
         self.until_epoch_end = ExitStack()
         self.replicas, self.totals = Replicas(trainer, loader), Totals(trainer.model, trainer._gaudi.parameter_count)
         self.shares: list[Share] = []  # of the step's batches that are still to run
+        owners = [trainer.data_collator, trainer.train_dataset, self.replicas.loader]
+        self.reader = Reader(self.replicas.loader, HostRandom(owners), trainer._gaudi.epoch_length)
+        self.postponed: Postponed | None = None  # after SIGTERM
         self.replicas.warn_of_repeats("the weights")
 
     @contextmanager
@@ -52,14 +61,29 @@ class TrainingRun:
         ):
             yield
 
-    def resume(self, loader: Loader, batches: int, stock: Callable[[], Loader]) -> Loader:
-        """A loader that skips its first batches in this epoch."""
+    def resume(self, loader: Loader, batches: int, stock: Callable[[int], Loader]) -> Loader:
+        """A loader that goes on after the first batches of this epoch."""
+        if not (batches := self.reader.to_skip(batches)):
+            return loader
         if isinstance(loader, Stream):  # accelerate would build a plain one in its place
             self.until_epoch_end.enter_context(override(loader, "skip_batches", batches))
         else:
-            self.replicas.running = loader = stock()
+            self.replicas.running = loader = stock(batches)
             self.until_epoch_end.enter_context(self.device.keep_on_host(loader))
         return loader
+
+    def take_step(
+        self, stock: Callable[[Iterator[object]], tuple[list[object], Count]], source: Iterator[object]
+    ) -> tuple[list[object], Count]:
+        """An optimizer step's batches, and the count of their labels."""
+        self._report_step(slow=not self.reader.position.batches)  # workers start, and shuffle buffers fill
+        batches, count, self.shares = self.replicas.take_step(stock, self.reader.batches(source))
+        self.throughput.begin_step([*map(Share.counted, self.shares, batches)])
+        return batches, count
+
+    def _report_step(self, slow: bool = False) -> None:
+        step = self.trainer.state.global_step + 1
+        job.report(doing=f"step {step}", step=step, slow=slow or upstream.steps_run(self.trainer) < _COMPILING_STEPS)
 
     def _micro_batch(
         self,
@@ -69,9 +93,10 @@ class TrainingRun:
         num_items_in_batch: Count = None,
     ) -> torch.Tensor:
         trainer = self.trainer
+        self._report_step()
         fp8 = trainer._gaudi.prepare(trainer).fp8
         self.totals.share = share = self.shares.pop(0) if self.shares else Share([], self.replicas.tp_size)
-        uncompiled = trainer.args.compile_from_sec_iteration and upstream.in_first_step(trainer)
+        uncompiled = trainer.args.compile_from_sec_iteration and not upstream.steps_run(trainer)
         with (
             self.batches.training(inputs, upstream.train_batch_size(trainer), upstream.foreign_code(trainer)) as batch,
             fp8.micro_batch() if fp8 else nullcontext(),
@@ -92,8 +117,22 @@ class TrainingRun:
     @contextmanager
     def between_steps(self) -> Iterator[None]:
         """Spans stock's logging, evaluation and saving."""
-        control = self.trainer.control
+        trainer, control, runtime = self.trainer, self.trainer.control, self.trainer._gaudi
+        runtime.saves.poll(trainer)
+        self.reader.position.ended |= control.should_epoch_stop or not (
+            runtime.events.in_epoch or control.should_training_stop
+        )
+        if runtime.preemption.due:  # a scheduler may not wait for an evaluation, so the resumed run makes up for it
+            self.postponed = Postponed(control.should_evaluate, control.should_save)
+            control.should_evaluate, control.should_save = False, True
         busy = control.should_log or control.should_evaluate or control.should_save
+        last = control.should_training_stop or self.reader.position.ended
+        if control.should_evaluate or control.should_save or last:
+            job.report(doing=f"the evaluation, save or callbacks after step {trainer.state.global_step}", slow=True)
         self.batches.check_reads(wait=busy or control.should_training_stop)
-        with self.throughput.pause() if busy else nullcontext(), upstream.nan_filter(self.trainer, self.filters_nan):
+        with (
+            self.throughput.pause() if busy else nullcontext(),
+            upstream.nan_filter(trainer, self.filters_nan),
+            runtime.saves.in_loop(trainer),
+        ):
             yield

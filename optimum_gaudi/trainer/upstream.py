@@ -5,15 +5,16 @@ such swap is here, with its reason. The reasons hold for transformers 5.25 to 5.
 """
 
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial, wraps
 from pathlib import Path
-from typing import Any, cast
+from typing import Any, Literal, cast
 
 import torch
 from accelerate.utils import DynamoBackend, TorchDynamoPlugin
-from transformers import Trainer
+from torch import nn
+from transformers import Trainer, TrainerState
 
 from .. import internals, ranks
 from ..batching.known import Foreign, class_name, foreign_origin
@@ -32,17 +33,19 @@ HOOKS = {
     "_get_grad_norm": "model grad_norm",
     "_get_num_items_in_batch": "batch_samples device",
     "_get_output_dir": "trial",
+    "_init_training_state": "max_steps num_update_steps_per_epoch num_train_epochs resume_from_checkpoint trial",
     "_inner_training_loop": "batch_size",
     "_load_best_model": "",
     "_load_from_checkpoint": "resume_from_checkpoint",
     "_load_optimizer_and_scheduler": "checkpoint",
-    "_maybe_log_save_evaluate": "",
+    "_load_rng_state": "checkpoint",
+    "_maybe_log_save_evaluate": "tr_loss grad_norm model trial epoch ignore_keys_for_eval start_time",
     "_move_model_to_device": "model device",
     "_prepare_for_training": "max_steps train_dataloader resume_from_checkpoint",
     "_prepare_input": "data",
     "_prepare_inputs": "inputs",
     "_push_from_checkpoint": "checkpoint_folder",
-    "_run_epoch": "model= epoch= train_dataloader=",
+    "_run_epoch": "model= epoch= train_dataloader= trial= ignore_keys_for_eval= start_time=",
     "_save": "output_dir state_dict",
     "_save_checkpoint": "model trial",
     "_save_optimizer_and_scheduler": "output_dir",
@@ -53,6 +56,11 @@ ATTRIBUTES = "_globalstep_last_logged _initial_global_step _tr_loss _train_batch
 
 # The methods that see a training batch or the model's outputs. `_compute_loss` is TRL's.
 BATCH_METHODS = ("compute_loss", "_compute_loss", "training_step", "_prepare_inputs", "_prepare_input")
+_SAVING_METHODS = {
+    "model": ("save_model", "_save"),
+    "optimizer": ("_save_optimizer_and_scheduler",),
+    "checkpoint": ("_save_checkpoint",),
+}
 
 
 def check_trainer() -> None:
@@ -159,9 +167,9 @@ def recent_loss(trainer: Trainer) -> torch.Tensor:
     return trainer._tr_loss / (1 + trainer.state.global_step - trainer._globalstep_last_logged)
 
 
-def in_first_step(trainer: Trainer) -> bool:
-    """Of this call of `train`, which may have resumed."""
-    return trainer.state.global_step == trainer._initial_global_step
+def steps_run(trainer: Trainer) -> int:
+    """In this call of `train`, which may have resumed."""
+    return trainer.state.global_step - trainer._initial_global_step
 
 
 def train_batch_size(trainer: Trainer) -> int:
@@ -194,8 +202,10 @@ def run_dir(trainer: Trainer, trial: object) -> Path:
     return Path(trainer._get_output_dir(cast("dict[str, object] | None", trial)))
 
 
-def upload(trainer: Trainer, checkpoint: Path) -> None:
-    trainer._push_from_checkpoint(str(checkpoint))
+def upload(trainer: Trainer, checkpoint: Path, state: TrainerState) -> None:
+    """Stock names the commit after the trainer's step, which may have moved on."""
+    with override(trainer, "state", state):
+        trainer._push_from_checkpoint(str(checkpoint))
 
 
 def finish_uploads(trainer: Trainer) -> None:
@@ -203,12 +213,46 @@ def finish_uploads(trainer: Trainer) -> None:
 
 
 @contextmanager
-def saving_into(trainer: Trainer, staging: Path) -> Iterator[None]:
+def saving_into(trainer: Trainer, staging: Path, after_model: Callable[[], object]) -> Iterator[None]:
     """Stock's `_save_checkpoint` takes no folder, and uploads at once. Here it writes into `staging`, and no more."""
+
+    def save_model(stock: Callable[..., None], *positional: object, **keywords: object) -> None:
+        # Stock has a barrier after this call, at which a failure in it would leave the other ranks waiting.
+        with ranks.together("saving the model"):
+            stock(*positional, **keywords)
+        after_model()
+
     with (
         override(trainer, "_get_output_dir", lambda trial: str(staging)),
         override(trainer, "_push_from_checkpoint", lambda folder: None),
-        # Stock has a barrier after this call, at which a failure in it would leave the other ranks waiting.
-        override(trainer, "save_model", ranks.together("saving the model")(trainer.save_model)),
+        around_step(trainer, "save_model", save_model),
     ):
         yield
+
+
+def around_on_save(trainer: Trainer, around: Callable[..., object]) -> AbstractContextManager[None]:
+    """Stock tells the callbacks as soon as `_save_checkpoint` returns."""
+    return override(trainer.callback_handler, "on_save", around)
+
+
+def own_saving(trainer: Trainer, part: Literal["model", "optimizer", "checkpoint"]) -> str | None:
+    """The name of an override that may look at that part's files. TRL's writes its model card, and no more."""
+    owners = [vars(owner) for owner in (trainer, *type(trainer).__mro__)]
+    found = ((name, foreign_origin(owner.get(name))) for name in _SAVING_METHODS[part] for owner in owners)
+    return next((name for name, origin in found if origin and not origin.startswith("trl.trainer.")), None)
+
+
+def load_random_state(trainer: Trainer, checkpoint: Path) -> None:
+    trainer._load_rng_state(str(checkpoint))
+
+
+def keeping_random_state(trainer: Trainer) -> AbstractContextManager[None]:
+    """Stock loads it after it has fetched a resumed run's first batches, so dropout repeats the collator's numbers."""
+    return override(trainer, "_load_rng_state", lambda checkpoint: None)
+
+
+def log_save_evaluate(trainer: Trainer, model: nn.Module, epoch: int, loop: Mapping[str, Any]) -> None:
+    """What `trainer.control` asks for. `loop` has the other arguments of `_run_epoch`."""
+    trainer._maybe_log_save_evaluate(
+        trainer._tr_loss, None, model, loop["trial"], epoch, loop["ignore_keys_for_eval"], loop["start_time"]
+    )

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 import torch
-from transformers import TrainerCallback, TrainerControl
+from transformers import TrainerCallback
 
 from .. import ranks
 from ..devices.base import Device
@@ -57,7 +57,7 @@ class StepEvents(TrainerCallback):
     """Launches a lazy device's work and drives the traces, at the moments for which stock has no method."""
 
     def __init__(self, device: Device, args: GaudiArgumentsMixin) -> None:
-        self.device = device
+        self.device, self.in_epoch = device, False
         self.training = Trace(device, args, "train", 0, 0)
         self.evaluation = Trace(device, args, "eval", args.profiling_warmup_steps_eval, args.profiling_steps_eval)
 
@@ -70,6 +70,12 @@ class StepEvents(TrainerCallback):
     def on_step_end(self, *_: object, **__: object) -> None:
         self.device.mark_step()
         self.training.after_step()
+
+    def on_epoch_begin(self, *_: object, **__: object) -> None:
+        self.in_epoch = True
+
+    def on_epoch_end(self, *_: object, **__: object) -> None:
+        self.in_epoch = False
 
     def on_train_end(self, *_: object, **__: object) -> None:
         self.training.finish()
@@ -113,10 +119,8 @@ class Preemption(TrainerCallback):
         self.restore_handler()  # `auto_find_batch_size` begins again
         self._earlier_handler = signal.signal(signal.SIGTERM, lambda *_: setattr(self, "signalled", True))
 
-    def on_step_end(self, args: object, state: object, control: TrainerControl, **_: object) -> None:
+    def on_step_end(self, *_: object, **__: object) -> None:
         self.due = any(ranks.all_gather_json("the end of a step", self.signalled))
-        if self.due:
-            control.should_save, control.should_evaluate = True, False
 
     def exit_if_due(self) -> None:
         # Returning from `train` would let the script export and report a half-trained model as finished.

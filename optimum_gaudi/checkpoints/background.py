@@ -1,0 +1,77 @@
+"""What `async_save` is made of: copies of the state in host memory, and a thread that writes them."""
+
+import copy
+import mmap
+import threading
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import Future
+from contextlib import suppress
+from typing import TypeVar
+
+import torch
+from torch import nn
+
+from .. import ranks
+
+T = TypeVar("T")
+Action = Callable[[], object]
+_SMALL = 1 << 16  # bytes; not worth a buffer
+
+
+class Snapshots:
+    """Keeps its buffers for the next save: copying into fresh pages takes several times as long."""
+
+    def __init__(self) -> None:
+        self._used: list[torch.Tensor] = []
+        self._free: dict[int, list[torch.Tensor]] = defaultdict(list)
+        self.writes: list[Action] = []  # for the thread, which runs them in order
+
+    def recycle(self) -> None:
+        """For when the last write has ended."""
+        self._free.clear()
+        for buffer in self._used:
+            self._free[len(buffer)].append(buffer)
+        self._used, self.writes = [], []
+
+    def tensor(self, tensor: torch.Tensor) -> torch.Tensor:
+        if tensor.nbytes < _SMALL:
+            return tensor.detach().to("cpu", copy=True).contiguous()
+        self._used.append(free.pop() if (free := self._free[tensor.nbytes]) else _new_buffer(tensor.nbytes))
+        return self._used[-1].view(tensor.dtype).view(tensor.shape).copy_(tensor.detach())
+
+    def tree(self, tree: T) -> T:
+        """A deep copy. A tensor that is in it twice, as a tied weight is, stays one tensor."""
+        tensors = {id(tensor): tensor for tensor in _plain_tensors(tree)}
+        return copy.deepcopy(tree, {key: self.tensor(tensor) for key, tensor in tensors.items()})
+
+
+def _new_buffer(size: int) -> torch.Tensor:
+    pages = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    # Huge pages fill faster. And a loader's worker that is forked later would keep the old contents alive.
+    for advice in ("MADV_DONTFORK", "MADV_HUGEPAGE"):
+        with suppress(AttributeError, OSError):
+            pages.madvise(getattr(mmap, advice))
+    return torch.frombuffer(pages, dtype=torch.uint8)
+
+
+def _plain_tensors(tree: object) -> Iterator[torch.Tensor]:
+    if isinstance(tree, torch.Tensor) and type(tree) in (torch.Tensor, nn.Parameter) and not tree.is_sparse:
+        yield tree
+    elif isinstance(tree, Mapping | list | tuple):
+        for branch in tree.values() if isinstance(tree, Mapping) else tree:
+            yield from _plain_tensors(branch)
+
+
+def in_background(work: Callable[[], None]) -> Future[None]:
+    """On every rank. A daemon, so that a process can end while its thread waits for a rank that is gone."""
+    outcome, run = Future[None](), ranks.side_channel(work)
+
+    def run_and_tell() -> None:
+        try:
+            outcome.set_result(run())
+        except BaseException as error:
+            outcome.set_exception(error)
+
+    threading.Thread(target=run_and_tell, name="checkpoint writer", daemon=True).start()
+    return outcome

@@ -1,0 +1,144 @@
+"""What a run needs beyond stock's files to go on as if it had never stopped, and the first epoch after it has."""
+
+import json
+from collections.abc import Callable
+from math import ceil
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple, cast
+
+import torch
+from transformers.trainer_callback import ExportableState
+
+from .. import job, ranks
+from ..checkpoints.manifest import STATE
+from ..checkpoints.trees import load_tree, save_tree
+from . import upstream
+from .reader import Position
+
+if TYPE_CHECKING:
+    from .mixin import GaudiTrainerMixin
+    from .training import TrainingRun
+
+
+class Postponed(NamedTuple):
+    """What was due at the step at which SIGTERM stopped a run."""
+
+    evaluation: bool
+    save: bool
+
+
+def _path(folder: Path) -> Path:
+    return folder / f"run_state_{ranks.rank()}.safetensors"
+
+
+def _steps_setup(trainer: "GaudiTrainerMixin") -> list[int | None]:
+    """While these stay the same, a number of steps means the same place in an epoch."""
+    length = trainer._gaudi.epoch_length
+    steps = length and ceil(length / trainer.args.gradient_accumulation_steps)
+    return [trainer.get_total_train_batch_size(trainer.args), steps]
+
+
+def _outside_parameters(trainer: "GaudiTrainerMixin") -> list[torch.Tensor]:
+    """Those that the optimizer trains beside the model's, such as a loss's temperature. Stock saves none of them."""
+    if trainer.optimizer is None or trainer._gaudi.layout.storage != "whole":
+        return []
+    inside = set(trainer.model.parameters())
+    return [held for group in trainer.optimizer.param_groups for held in group["params"] if held not in inside]
+
+
+def save_run_state(trainer: "GaudiTrainerMixin", run: "TrainingRun", folder: Path) -> None:
+    position, state = run.reader.position, trainer.state
+    common = {
+        "setup": _steps_setup(trainer),
+        "ranks": [ranks.world_size(), trainer.args.gradient_accumulation_steps],
+        "epoch_closed": not trainer._gaudi.events.in_epoch,
+        "stopped": trainer.control.should_training_stop and state.global_step < state.max_steps,
+        "postponed": run.postponed,
+        "place": [position.epoch, position.batches, position.ended],
+    }
+    own = {"position": vars(position), "random": run.reader.random.state(), "outside": _outside_parameters(trainer)}
+    save_tree({"common": common, **own}, _path(folder))
+
+
+class Resume:
+    """`epoch` and `batches` are where stock would go on. It counts from the step, and knows no stream's length."""
+
+    def __init__(self, trainer: "GaudiTrainerMixin", folder: Path, epoch: int, batches: int) -> None:
+        self.trainer, self.folder, args, state = trainer, folder, trainer.args, trainer.state
+        with ranks.together("reading the run's state"):
+            self.own: dict[str, Any] = load_tree(_path(folder)) if _path(folder).exists() else {}
+        everyones = ranks.all_gather_json("sharing the run's state", self.own.get("common"))
+        common, accumulation = everyones[0] or {}, args.gradient_accumulation_steps
+        self.position, self.epoch_closed = Position(epoch, batches), True
+        if common.get("setup") == _steps_setup(trainer):
+            (epoch, batches, ended), self.epoch_closed = common["place"], common["epoch_closed"]
+            self.position = Position(epoch, ceil(batches / common["ranks"][1]) * accumulation, ended)
+            if all(everyones) and common["ranks"] == [ranks.world_size(), accumulation]:
+                self.position = Position(**self.own["position"])
+        elif trainer._gaudi.epoch_length is None and state.epoch:  # for a stream, its fraction is of `max_steps`
+            epoch, earlier_max_steps = ceil(state.epoch) - 1, json.loads((folder / STATE).read_bytes())["max_steps"]
+            self.position = Position(epoch, ceil(round((state.epoch - epoch) * earlier_max_steps, 4)) * accumulation)
+        if args.ignore_data_skip:
+            self.position = Position(self.position.epoch, ended=self.position.ended)
+        self.postponed = Postponed(*common["postponed"]) if common.get("postponed") else None
+        # Someone who resumes by hand may want to go on after an early stop. Nobody asked for these two breaks.
+        self.seamless = bool(self.postponed or (job.restarts() and trainer._gaudi.saves.wrote(folder)))
+        self.finished = state.global_step >= state.max_steps or (self.seamless and common.get("stopped", False))
+
+    @property
+    def start(self) -> tuple[int, int]:
+        """The epoch for stock's loop to begin with, and the batches to skip in it."""
+        epoch = self.position.epoch
+        return (epoch + 1, 0) if self.position.ended and self.epoch_closed else (epoch, self.position.batches)
+
+    def restore(self) -> None:
+        trainer, run = self.trainer, self.trainer._gaudi.training
+        assert run is not None, "stock calls _prepare_for_training first"
+        run.reader.position = self.position
+        # For a checkpoint that does not have it, the best guess is the state at which a new run would begin.
+        self.position.epoch_starts = self.position.epoch_starts or [run.reader.random.state()]
+        if self.own:
+            run.reader.random.set_state(self.own["random"])
+        upstream.load_random_state(trainer, self.folder)
+        outside, saved = _outside_parameters(trainer), self.own.get("outside", [])
+        if [parameter.shape for parameter in outside] == [value.shape for value in saved]:
+            for parameter, value in zip(outside, saved, strict=True):
+                parameter.detach().copy_(value)
+        if self.seamless:
+            self._restore_callbacks()
+
+    def _restore_callbacks(self) -> None:
+        """In place, since the script may hold them. An early stop then comes at the unbroken run's step."""
+        callbacks = [each for each in self.trainer.callback_handler.callbacks if isinstance(each, ExportableState)]
+        for name, saved in cast(dict[str, Any], self.trainer.state.stateful_callbacks).items():
+            alike = [callback for callback in callbacks if type(callback).__name__ == name]
+            # For several of one class, stock appends their states at each save.
+            for callback, state in zip(
+                alike, saved[-len(alike) :] if isinstance(saved, list) else [saved], strict=False
+            ):
+                for attribute, value in state.get("attributes", {}).items():
+                    setattr(callback, attribute, value)
+
+    def run_epoch(self, run: "TrainingRun", log_save_evaluate: Callable[[], None], stock: Callable[[], None]) -> None:
+        """First what the saving run had not got to: a postponed evaluation, and the end of its epoch."""
+        trainer, position, control = self.trainer, self.position, self.trainer.control
+        self.restore()
+        control.should_training_stop, control.should_log = self.finished, False
+        control.should_evaluate = control.should_save = False
+        if self.postponed and self.postponed.evaluation and trainer.eval_dataset is not None:
+            control.should_evaluate, control.should_save = self.postponed
+            log_save_evaluate()
+        over = trainer.control.should_training_stop or position.ended
+        if over and not self.epoch_closed:
+            trainer.control = trainer.callback_handler.on_epoch_end(trainer.args, trainer.state, trainer.control)
+            log_save_evaluate()
+        if trainer.control.should_training_stop:
+            return
+        if position.ended:
+            run.reader.pass_epoch()
+            if not self.epoch_closed:
+                return
+        epoch, batches = self.start
+        run.reader.go_on() if batches else run.reader.begin_epoch(epoch)
+        with upstream.keeping_random_state(trainer):
+            stock()
