@@ -4,7 +4,9 @@ Where a method takes `stock`, that is stock Trainer's own way. A store calls it 
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -25,7 +27,7 @@ from .manifest import read_manifest
 from .optimizer import SETTINGS, gather_optimizer, load_optimizer
 from .weights import load_extra_weights, load_weights, save_extra_weights, weight_files
 
-SCHEDULER = "scheduler.pt"
+OPTIMIZER, SCHEDULER = "optimizer.pt", "scheduler.pt"
 Names = Callable[[], list[str]]
 
 
@@ -54,6 +56,10 @@ class Store(ABC):
 
         With `later`, the large files are left to its writes.
         """
+
+    def writing_ahead(self, optimizer: Optimizer, folder: Path) -> AbstractContextManager[None]:
+        """Spans a save that blocks, on a leader. The store may write the optimizer while stock writes the model."""
+        return nullcontext()
 
     def check(self, folder: Path) -> None:
         """Refuse a checkpoint that this store cannot resume."""
@@ -90,7 +96,18 @@ class WholeStore(Store):
         with override(trained.optimizer, "state_dict", lambda: {} if later else send_to_device(on_device(), "cpu")):
             stock()
         if later and leader:
-            later.writes.append(partial(torch.save, later.tree(on_device()), folder / "optimizer.pt"))
+            later.writes.append(partial(torch.save, later.tree(on_device()), folder / OPTIMIZER))
+
+    @contextmanager
+    def writing_ahead(self, optimizer: Optimizer, folder: Path) -> Iterator[None]:
+        with ThreadPoolExecutor(1) as thread:
+            written = thread.submit(
+                torch.save, send_to_device(optimizer.state_dict(), "cpu"), folder.parent / OPTIMIZER
+            )
+            with override(optimizer, "state_dict", dict):  # stock writes an empty one
+                yield
+        written.result()
+        (folder.parent / OPTIMIZER).replace(folder / OPTIMIZER)
 
     def load_model(self, model: nn.Module, folder: Path, stock: Action) -> None:
         # Stock's loading, as of transformers 5.27, skips the weights that `save_pretrained` renames.
@@ -104,7 +121,7 @@ class WholeStore(Store):
         # AdamW's file also names its kernel, and stock would take over the choice of another device.
         held = (parameter for group in trained.optimizer.param_groups for parameter in group["params"])
         adamw = type(getattr(trained.optimizer, "optimizer", trained.optimizer)) is AdamW
-        if from_fsdp or (adamw and (folder / "optimizer.pt").exists() and set(held) <= set(trained.model.parameters())):
+        if from_fsdp or (adamw and (folder / OPTIMIZER).exists() and set(held) <= set(trained.model.parameters())):
             super().load_optimizer(trained, folder, decayed, stock)
         else:
             stock()

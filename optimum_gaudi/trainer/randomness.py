@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from transformers import DataCollatorForLanguageModeling
 
 RandomState = dict[str, Any]
 _GENERATORS = (torch.Generator, random.Random, np.random.Generator, np.random.RandomState)
@@ -14,13 +15,13 @@ class HostRandom:
     """The global ones of Python, NumPy and torch, and those that the `owners` have as attributes."""
 
     def __init__(self, owners: list[object]) -> None:
-        self.owners = [getattr(owner, "__dict__", {}) for owner in owners]
+        self.owners = owners
 
     def _own(self) -> dict[str, Any]:
         return {
             f"{index}.{name}": value
-            for index, attributes in enumerate(self.owners)
-            for name, value in list(attributes.items())
+            for index, owner in enumerate(self.owners)
+            for name, value in list(getattr(owner, "__dict__", {}).items())
             if isinstance(value, _GENERATORS) and not isinstance(value, random.SystemRandom)
         }
 
@@ -31,12 +32,13 @@ class HostRandom:
         return {key: _state(generator) for key, generator in self._all().items()}
 
     def set_state(self, state: RandomState) -> None:
-        # transformers' collators make their generator at the first batch, so it may be needed now, or be too early.
-        for key in state.keys() ^ self._all().keys():
-            index, _, name = key.partition(".")
-            if name == "generator" and name in (attributes := self.owners[int(index)]):
-                new = torch.Generator() if torch.is_tensor(state.get(key)) else np.random.default_rng()
-                attributes[name] = new if key in state else None
+        # This collator makes its generator at its first batch, so that may be needed now, or be too early.
+        for index, owner in enumerate(self.owners):
+            if isinstance(owner, DataCollatorForLanguageModeling) and owner.seed:
+                if f"{index}.generator" in state:
+                    owner.create_rng()
+                else:
+                    owner.generator = None
         for key, generator in self._all().items():
             if key in state:
                 _set_state(generator, state[key])

@@ -101,11 +101,13 @@ class Reader:
 
     def _restore_workers(self, earlier_starts: list[RandomState], epoch: int) -> bool:
         """Bring them to the start of `epoch`. Returns whether they must also make each of its batches again."""
-        if not self._workers_draw(bool(earlier_starts)):
+        if not self._workers_draw():
             if self.persistent:  # starting them draws a number, which the unbroken run drew long ago
                 iter(getattr(self.loader, "base_dataloader", self.loader))
             return False
-        if self.length is not None and (earlier_starts or self.position.batches > _COMPARED_BATCHES):
+        if self.length is not None and (
+            len(self.position.epoch_starts) > 1 or self.position.batches > _COMPARED_BATCHES
+        ):
             warn_rank_zero(
                 "The loader's workers draw random numbers, so they make their batches up to the checkpoint again. "
                 "ignore_data_skip=True saves that time, and goes on with other batches."
@@ -116,12 +118,12 @@ class Reader:
                 job.report(doing=_CATCHING_UP, slow=True)
         return True
 
-    def _workers_draw(self, ran_earlier_epochs: bool) -> bool:
+    def _workers_draw(self) -> bool:
         """Whether the latest batches come out differently from new workers, which leave out those before them."""
         position, saved = self.position, self.position.fingerprints
         if not (self.has_workers and saved):
             return False
-        if self.length is None or not (ran_earlier_epochs or position.batches > len(saved)):
+        if self.length is None or (len(position.epoch_starts) == 1 and position.batches == len(saved)):
             return True  # finding out would cost as much as reading them all
         self.random.set_state(position.epoch_starts[-1])
         latest = _in_epoch(skip_first_batches(self.loader, position.batches - len(saved)), position.epoch)

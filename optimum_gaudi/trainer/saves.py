@@ -4,7 +4,7 @@ import copy
 from collections import Counter
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -20,6 +20,7 @@ from ..checkpoints.claim import Claim
 from ..checkpoints.folders import recover
 from ..checkpoints.manifest import STATE, read_manifest
 from ..checkpoints.staging import Staging
+from ..checkpoints.stores import store_for
 from ..messages import logger, warn_rank_zero
 from ..overrides import override
 from . import upstream
@@ -144,7 +145,8 @@ class Saves:
             ranks.together("saving a checkpoint"),
             upstream.saving_into(trainer, staging.root, staging.start_checksums),
         ):
-            stock()
+            with self._writing_ahead(trainer, staging.folder):
+                stock()
             if state.best_global_step:  # stock looked for it in the staging folder
                 best = staging.final.with_name(f"checkpoint-{state.best_global_step}")
                 saved = (best / STATE).exists() and not read_manifest(best).get("unscheduled")
@@ -161,6 +163,19 @@ class Saves:
         facts["global_batch_size"] = trainer.get_total_train_batch_size(args)
         rare = {"run": self.run, "unscheduled": unscheduled, READS: any(verdicts) and verdicts}
         return facts | {key: value for key, value in rare.items() if value}
+
+    def _writing_ahead(self, trainer: "GaudiTrainerMixin", folder: Path) -> AbstractContextManager[None]:
+        """It makes up for the time that checksums take."""
+        own = any(upstream.own_saving(trainer, part) for part in ("model", "optimizer", "checkpoint"))
+        if (
+            own
+            or self.later
+            or trainer.optimizer is None
+            or trainer.args.save_only_model
+            or not trainer.args.should_save
+        ):
+            return nullcontext()
+        return store_for(trainer._gaudi.layout).writing_ahead(trainer.optimizer, folder)
 
     def _on_save(
         self,

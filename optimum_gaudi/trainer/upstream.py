@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial, wraps
 from pathlib import Path
-from typing import Any, Literal, cast
+from typing import Any, cast
 
 import torch
 from accelerate.utils import DynamoBackend, TorchDynamoPlugin
@@ -235,7 +235,7 @@ def around_on_save(trainer: Trainer, around: Callable[..., object]) -> AbstractC
     return override(trainer.callback_handler, "on_save", around)
 
 
-def own_saving(trainer: Trainer, part: Literal["model", "optimizer", "checkpoint"]) -> str | None:
+def own_saving(trainer: Trainer, part: str) -> str | None:
     """The name of an override that may look at that part's files. TRL's writes its model card, and no more."""
     owners = [vars(owner) for owner in (trainer, *type(trainer).__mro__)]
     found = ((name, foreign_origin(owner.get(name))) for name in _SAVING_METHODS[part] for owner in owners)

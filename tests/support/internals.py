@@ -1,11 +1,13 @@
 """Every reach into the package's private state. Tests use these only where a user could observe nothing instead."""
 
+from collections import Counter
+
 from optimum_gaudi import ranks
-from optimum_gaudi.checkpoints import export
+from optimum_gaudi.checkpoints import claim, export
 from optimum_gaudi.layouts.pieces import local
 from optimum_gaudi.layouts.tensor_parallel import SplitPiece
 from optimum_gaudi.loading import pretrained
-from optimum_gaudi.trainer import metrics
+from optimum_gaudi.trainer import metrics, saves
 
 # A trainer's state
 
@@ -67,3 +69,17 @@ def remind_waiting_ranks_after(seconds):
 
 def export_through_scratch_files(file_size):
     export.IN_MEMORY_BYTES, export.FILE_SIZE = 0, file_size
+
+
+# These take `monkeypatch`.
+
+
+def take_silent_jobs_for_dead_after(seconds, monkeypatch):
+    monkeypatch.setattr(claim, "_DEAD_AFTER_SECONDS", seconds)
+
+
+def as_start_of_job(identity, restart, monkeypatch):
+    """Make this process what a new rank of `gaudi-spawn --max_restarts` is."""
+    monkeypatch.setenv("GAUDI_SPAWN_JOB", identity)
+    monkeypatch.setenv("GAUDI_SPAWN_RESTART", str(restart))
+    monkeypatch.setattr(saves, "_runs", Counter())

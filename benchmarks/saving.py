@@ -1,0 +1,143 @@
+"""How long a checkpoint holds training up, and the host memory that `async_save` takes, beside stock Trainer.
+
+    python benchmarks/saving.py
+
+Linux only. Two CPU ranks train a random Llama with AdamW. Between saves they idle, as a host does while its cards work.
+Exits with 1 if a ratio is over its limit.
+"""
+
+import argparse
+import multiprocessing
+import os
+import shutil
+import socket
+import statistics
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from contextlib import nullcontext
+from pathlib import Path
+
+import torch
+import transformers as hf
+from loading import MIB, StockOnCpu, anonymous
+
+import optimum_gaudi
+from optimum_gaudi.loading.host_memory import releasing_freed_memory
+
+ZERO = {"train_micro_batch_size_per_gpu": "auto", "gradient_clipping": "auto", "zero_optimization": {"stage": 2}}
+LAYOUTS = {"DDP": {}, "FSDP2": {"fsdp": True}, "ZeRO-2": {"deepspeed": ZERO}}
+LIMITS = {"blocking": 1.1, "async": 0.25, "memory": 1.0}
+UNSAVED_STEPS = 2  # they show the memory that training takes by itself
+
+
+class Timed:
+    """Saves after each step, and times what the loop does between two steps."""
+
+    def _maybe_log_save_evaluate(self, *positional, **keywords):
+        self.control.should_save &= self.state.global_step > UNSAVED_STEPS
+        if not self.control.should_save:
+            return super()._maybe_log_save_evaluate(*positional, **keywords)
+        self.unsaved_peak = self.unsaved_peak or self.peak
+        if self.args.should_save:
+            self.make_room()
+        torch.distributed.barrier()
+        start = time.perf_counter()
+        super()._maybe_log_save_evaluate(*positional, **keywords)
+        torch.distributed.barrier()  # the slowest rank counts
+        self.stalls.append(time.perf_counter() - start)
+        time.sleep(self.idle_seconds)
+
+    def make_room(self):
+        """So that no save pays for the one before it."""
+        for old in Path(self.args.output_dir).glob("checkpoint-*"):
+            self.size = sum(path.stat().st_size for path in old.rglob("*"))
+            shutil.rmtree(old)
+        os.sync()
+        # A virtual machine may have handed its free pages back, and getting them again takes longer than a save.
+        subprocess.run([sys.executable, "-c", "b'1' * (3 << 30)"], check=True)
+
+    def watch_memory(self):
+        while True:
+            self.peak = max(self.peak, anonymous(os.getpid()))
+            time.sleep(0.002)
+
+
+def train(results, environment, folder, layout, route, options):
+    os.environ.update(environment | {"ACCELERATE_USE_FSDP": str(route == "stock" and layout == "FSDP2").lower()})
+    hf.utils.logging.disable_progress_bar()
+    settings = {"use_cpu": True, "per_device_train_batch_size": 1, "disable_tqdm": True, **LAYOUTS[layout]}
+    settings |= {"save_steps": 1, "max_steps": UNSAVED_STEPS + options.saves}
+    if route == "stock" and layout != "ZeRO-2":
+        args, base = hf.TrainingArguments(f"{folder}/out", **settings), StockOnCpu if layout == "FSDP2" else hf.Trainer
+    else:  # stock's arguments cannot start DeepSpeed on CPU ranks
+        args = optimum_gaudi.GaudiTrainingArguments(f"{folder}/out", async_save=route == "async", **settings)
+        base = hf.Trainer if route == "stock" else optimum_gaudi.GaudiTrainer
+    model = hf.AutoModelForCausalLM.from_pretrained(f"{folder}/model")
+    weights = model.num_parameters()
+    rows = [dict.fromkeys(("input_ids", "labels"), torch.arange(4))] * 1000
+    trainer = type("TimedTrainer", (Timed, base), {})(model, args, train_dataset=rows)
+    trainer.remove_callback(hf.PrinterCallback)
+    vars(trainer).update(stalls=[], peak=0, unsaved_peak=0, size=0, idle_seconds=options.idle)
+    threading.Thread(target=trainer.watch_memory, daemon=True).start()
+    with releasing_freed_memory() if route == "async" else nullcontext():  # or the allocator's habits would be measured
+        trainer.train()
+    # In fp32: the weights and AdamW's two moments. ZeRO-2 keeps whole weights beside its share of a second copy.
+    own_state = weights * {"DDP": 12, "FSDP2": 6, "ZeRO-2": 10}[layout]
+    results.put((args.process_index, trainer.stalls, (trainer.peak - trainer.unsaved_peak) / own_state, trainer.size))
+    torch.distributed.barrier()
+
+
+def measure(context, folder, *job):
+    """Rank 0's stalls, the most extra memory on a rank as a share of its own state, and a checkpoint's bytes."""
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(probe.getsockname()[1]), "GLOO_SOCKET_IFNAME": "lo"}
+    shared |= {"WORLD_SIZE": "2", "LOCAL_WORLD_SIZE": "2", "OMP_NUM_THREADS": "1"}
+    results = context.Queue()
+    environments = [shared | {"RANK": rank, "LOCAL_RANK": rank} for rank in "01"]
+    processes = [context.Process(target=train, args=(results, each, folder, *job)) for each in environments]
+    try:
+        for process in processes:
+            process.start()
+        first, second = sorted(results.get(timeout=600) for _ in processes)
+    finally:
+        for process in processes:
+            process.kill()
+        shutil.rmtree(f"{folder}/out", ignore_errors=True)
+    return first[1], max(first[2], second[2]), first[3]
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--layers", type=int, default=7, help="each adds 156 MiB to a checkpoint")
+    parser.add_argument("--saves", type=int, default=7)
+    parser.add_argument("--idle", type=float, default=3, help="seconds after each save")
+    parser.add_argument("--layouts", nargs="+", choices=LAYOUTS, default=list(LAYOUTS))
+    options = parser.parse_args()
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["optimum_gaudi.trainer", "transformers.models.llama.modeling_llama"])
+    sizes = {"vocab_size": 4096, "hidden_size": 1024, "intermediate_size": 3072, "num_hidden_layers": options.layers}
+    held = True
+    with tempfile.TemporaryDirectory() as folder:
+        hf.LlamaForCausalLM(hf.LlamaConfig(**sizes, tie_word_embeddings=True)).save_pretrained(f"{folder}/model")
+        print("| Layout | Checkpoint | Stock | Blocking | Over stock | `async_save` | Over blocking | First | Memory |")
+        print("|---" * 9 + "|")
+        for layout in options.layouts:
+            runs = {route: measure(context, folder, layout, route, options) for route in ("stock", "blocking", "async")}
+            stock, blocking, stall = (statistics.median(stalls) for stalls, _, _ in runs.values())
+            stalls, memory, size = runs["async"]
+            ratios = {"blocking": blocking / stock, "async": stall / blocking, "memory": memory}
+            held &= all(round(ratios[name], 2) <= limit for name, limit in LIMITS.items())
+            print(
+                f"| {layout} | {size / MIB:.0f} MiB | {stock:.2f} s | {blocking:.2f} s | {ratios['blocking']:.2f} "
+                f"| {stall:.2f} s | {ratios['async']:.2f} | {stalls[0]:.2f} s | {memory:.2f} |",
+                flush=True,
+            )
+            print({route: [round(s, 2) for s in run[0]] for route, run in runs.items()}, flush=True)  # DEBUG
+    return 0 if held else 1
+
+
+if __name__ == "__main__":
+    raise SystemExit(main())

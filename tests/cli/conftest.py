@@ -1,0 +1,1 @@
+from .launches import new_job  # noqa: F401  (a fixture)
