@@ -54,7 +54,6 @@ class Saboteur(hf.TrainerCallback):
         with (FOLDER / "struck").open("a") as log:
             log.write(json.dumps([self.kind, in_save]) + "\n")
         if self.kind == "full disk":
-            signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
             resource.setrlimit(resource.RLIMIT_FSIZE, (8000, 8000))
             return
         if self.kind == "kill all":
