@@ -26,13 +26,14 @@ class Snapshots:
         self._used: list[torch.Tensor] = []
         self._free: dict[int, list[torch.Tensor]] = defaultdict(list)
         self.writes: list[Action] = []  # for the thread, which runs them in order
+        self.weights: dict[str, torch.Tensor] = {}  # the model's state dict, if this rank has copied it whole
 
     def recycle(self) -> None:
         """For when the last write has ended."""
         self._free.clear()
         for buffer in self._used:
             self._free[len(buffer)].append(buffer)
-        self._used, self.writes = [], []
+        self._used, self.writes, self.weights = [], [], {}
 
     def tensor(self, tensor: torch.Tensor) -> torch.Tensor:
         if tensor.nbytes < _SMALL:
@@ -40,10 +41,10 @@ class Snapshots:
         self._used.append(free.pop() if (free := self._free[tensor.nbytes]) else _new_buffer(tensor.nbytes))
         return self._used[-1].view(tensor.dtype).view(tensor.shape).copy_(tensor.detach())
 
-    def tree(self, tree: T) -> T:
-        """A deep copy. A tensor that is in it twice, as a tied weight is, stays one tensor."""
-        tensors = {id(tensor): tensor for tensor in _plain_tensors(tree)}
-        return copy.deepcopy(tree, {key: self.tensor(tensor) for key, tensor in tensors.items()})
+    def tree(self, tree: T, copied: Mapping[int, torch.Tensor] = {}) -> T:
+        """A deep copy. A tensor that is in it twice, as a tied weight is, stays one. `copied` has copies by `id`."""
+        tensors = {id(tensor): tensor for tensor in _plain_tensors(tree) if id(tensor) not in copied}
+        return copy.deepcopy(tree, {**copied, **{key: self.tensor(tensor) for key, tensor in tensors.items()}})
 
 
 def _new_buffer(size: int) -> torch.Tensor:

@@ -17,7 +17,7 @@ from transformers.core_model_loading import WeightConverter, revert_weight_conve
 
 from .. import ranks
 from ..batching.known import foreign_origin
-from ..internals import copy_of_structure, keys_not_saved, weight_conversions
+from ..internals import copy_of_structure, is_zero3_parameter, keys_not_saved, weight_conversions
 from ..layouts.base import Layout
 from ..layouts.pieces import assemble, host_group, local
 from ..loading.host_memory import releasing_freed_memory, scratch
@@ -83,35 +83,43 @@ def export_later(model: PreTrainedModel, layout: Layout, folder: Path, keep: boo
     skeleton.config = copy.deepcopy(model.config)
     if model.can_generate():
         skeleton.generation_config = copy.deepcopy(model.generation_config)
-    if layout.storage == "whole":
-        state_dict = snapshots.tree(model.state_dict(keep_vars=True)) if keep else {}
-        return (
-            partial(PreTrainedModel.save_pretrained, skeleton, folder, state_dict=state_dict) if keep else lambda: None
-        )
-
-    tensors, hold = named_tensors(model), scratch(folder).spill
-    first, keys = first_names(tensors), list(meta_state_dict(model, layout))
-    pieces, values = {}, {}
-    for name in dict.fromkeys(first[key] for key in keys):
-        if piece := layout.piece(name):
-            pieces[name] = (
-                piece,
-                snapshots.tensor(local(tensors[name])) if piece.owner else torch.empty(0, dtype=tensors[name].dtype),
-            )
-            continue
-        whole = layout.gather_full(name, tensors[name])
-        if keep:
-            values[name] = hold(whole.to("cpu", copy=True))
-    group = host_group(dist.group.WORLD) if pieces else None
+    hold = scratch(folder).spill
+    collect = _copy_weights(model, layout, snapshots, hold if keep else None)
 
     def write() -> None:
-        wholes = values | (assemble(pieces, group, hold if keep else None) if group else {})
-        values.clear()
-        if keep:
-            state_dict, options = _for_save_pretrained(skeleton, {key: wholes[first[key]] for key in keys}, hold)
+        if state_dict := collect():
+            options: dict[str, Any] = {}
+            if layout.storage != "whole":  # the same files as a save that blocks
+                state_dict, options = _for_save_pretrained(skeleton, state_dict, hold)
             PreTrainedModel.save_pretrained(skeleton, folder, state_dict=state_dict, **options)
 
     return write
+
+
+def _copy_weights(model: nn.Module, layout: Layout, snapshots: Snapshots, hold: Hold | None) -> Callable[[], Tensors]:
+    """What is returned gives the state dict on the ranks that have a `hold`, and an empty one on the others."""
+    tensors = named_tensors(model)
+    if layout.storage != "shards" and not any(map(is_zero3_parameter, tensors.values())):
+        snapshots.weights = snapshots.tree(model.state_dict(keep_vars=True)) if hold else {}
+        return snapshots.weights.copy
+    first, keys = first_names(tensors), list(meta_state_dict(model, layout))
+    pieces, wholes = {}, {}
+    for name in dict.fromkeys(first[key] for key in keys):
+        if piece := layout.piece(name):
+            values = local(tensors[name])
+            pieces[name] = piece, snapshots.tensor(values if piece.owner else values.new_empty(0))
+            continue
+        whole = layout.gather_full(name, tensors[name])
+        if hold:
+            wholes[name] = hold(whole.to("cpu", copy=True))
+    group = host_group(dist.group.WORLD) if pieces else None
+
+    def collect() -> Tensors:
+        values = wholes | (assemble(pieces, group, hold) if group else {})
+        wholes.clear()
+        return {key: values[first[key]] for key in keys} if hold else {}
+
+    return collect
 
 
 def _for_save_pretrained(model: PreTrainedModel, state_dict: Tensors, hold: Hold) -> tuple[Tensors, dict[str, Any]]:

@@ -10,6 +10,7 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
 from accelerate.utils import send_to_device
@@ -155,8 +156,10 @@ class DeepSpeedStore(Store):
             return
         save = files.save  # type: ignore[union-attr]
 
-        def save_later(state_dict: object, path: str) -> None:
-            later.writes.append(partial(save, later.tree(state_dict), path))
+        def save_later(state_dict: dict[str, Any], path: str) -> None:
+            again = (state_dict.get("module") or {}).items()  # ZeRO 1 and 2 save the weights a second time
+            copied = {id(weight): later.weights[name] for name, weight in again if name in later.weights}
+            later.writes.append(partial(save, later.tree(state_dict, copied), path))
 
         with override(files, "save", save_later):
             stock()

@@ -1,8 +1,9 @@
-"""Joins stock Trainer's saving and loading of the model and the optimizer to the parts in `checkpoints/`."""
+"""Joins stock Trainer's saving and loading to the parts in `checkpoints/`."""
 
 import os
 import re
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, cast
@@ -17,16 +18,19 @@ from ..checkpoints.damage import verify
 from ..checkpoints.export import export_later, exporting
 from ..checkpoints.folders import newest_whole, require_whole
 from ..checkpoints.fp8_state import load_fp8_state, save_fp8_state
-from ..checkpoints.manifest import MANIFEST, read_manifest
+from ..checkpoints.manifest import MANIFEST, STATE, read_manifest
+from ..checkpoints.staging import Staging
 from ..checkpoints.stores import SCHEDULER, Trained, store_for
 from ..messages import warn_rank_zero
 from ..overrides import override
-from .saves import READS
+from . import upstream
+from .resume import save_run_state
 
 if TYPE_CHECKING:
     from .mixin import GaudiTrainerMixin
 
 Wanted = str | os.PathLike[str] | bool | None
+_READS = "padding_reads"
 _NO_WEIGHTS = re.compile(r"^(optimizer|scheduler|global_step|latest)|_state[._]")
 
 
@@ -36,6 +40,39 @@ class Checkpointer:
     def __init__(self, trainer: "GaudiTrainerMixin") -> None:
         self.trainer, self.runtime, self.args = trainer, trainer._gaudi, trainer.args
         self.store = store_for(self.runtime.layout)
+
+    def save_files(self, staging: Staging, stock: Action) -> dict[str, object]:
+        """Stock's `_save_checkpoint`, and the run's state. Returns what the manifest says of the run."""
+        trainer, state, runtime = self.trainer, self.trainer.state, self.runtime
+        run, earlier_best = runtime.training, state.best_model_checkpoint
+        # The unbroken run would have no such checkpoint, so it cannot be the best one.
+        unscheduled = bool(run and run.postponed and not run.postponed.save)
+        with ranks.together("saving a checkpoint"):
+            with upstream.saving_into(trainer, staging.root, staging.start_checksums), self._ahead(staging.folder):
+                stock()
+            if state.best_global_step:  # stock looked for it in the staging folder
+                best = staging.final.with_name(f"checkpoint-{state.best_global_step}")
+                saved = (best / STATE).exists() and not read_manifest(best).get("unscheduled")
+                eligible = not unscheduled if best == staging.final else saved
+                state.best_model_checkpoint = str(best) if eligible else earlier_best
+                if self.args.should_save:
+                    state.save_to_json(str(staging.folder / STATE))
+            if run and not self.args.save_only_model:
+                save_run_state(trainer, run, staging.folder)
+        verdict = runtime.batches and runtime.batches.reads_verdict()
+        verdicts = ranks.all_gather_json("saving what the loss reads", verdict)
+        batch = trainer.get_total_train_batch_size(self.args)
+        facts: dict[str, object] = {"step": state.global_step, "ranks": ranks.world_size(), "global_batch_size": batch}
+        optional = {"run": runtime.saves.run, "unscheduled": unscheduled, _READS: any(verdicts) and verdicts}
+        return facts | {key: value for key, value in optional.items() if value}
+
+    def _ahead(self, folder: Path) -> AbstractContextManager[None]:
+        """Writing the optimizer beside the model makes up for the time that checksums take."""
+        optimizer, writes = self.trainer.optimizer, self.args.should_save and not self.args.save_only_model
+        own = any(upstream.own_saving(self.trainer, part) for part in ("model", "optimizer", "checkpoint"))
+        if optimizer is None or not writes or own or self.runtime.saves.later:
+            return nullcontext()
+        return self.store.writing_ahead(optimizer, folder)
 
     def save_model(self, output_dir: str | None, upload: bool, write: Callable[..., None], stock: Action) -> None:
         """`write` is stock's step from a state dict to files."""
@@ -126,7 +163,7 @@ class Checkpointer:
             load_fp8_state(fp8, self.runtime.layout.tp_size, folder)
 
     def load_shortcuts(self, folder: Path) -> None:
-        verdicts = read_manifest(folder).get(READS)
+        verdicts = read_manifest(folder).get(_READS)
         if self.runtime.batches is not None and isinstance(verdicts, list) and len(verdicts) == ranks.world_size():
             self.runtime.batches.earlier_verdict = verdicts[ranks.rank()]
 

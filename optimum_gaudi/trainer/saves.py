@@ -4,7 +4,7 @@ import copy
 from collections import Counter
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -18,19 +18,17 @@ from .. import job, ranks
 from ..checkpoints.background import Action, Snapshots, in_background
 from ..checkpoints.claim import Claim
 from ..checkpoints.folders import recover
-from ..checkpoints.manifest import STATE, read_manifest
+from ..checkpoints.manifest import read_manifest
 from ..checkpoints.staging import Staging
-from ..checkpoints.stores import store_for
 from ..messages import logger, warn_rank_zero
 from ..overrides import override
 from . import upstream
 from .async_plan import plan_async_save
-from .resume import save_run_state
+from .checkpointing import Checkpointer
 
 if TYPE_CHECKING:
     from .mixin import GaudiTrainerMixin
 
-READS = "padding_reads"
 _runs = Counter[str]()  # how often this process has begun a run of each description
 
 
@@ -94,13 +92,12 @@ class Saves:
             if runtime.training is None:
                 stack.callback(self.end)
             parts = self._parts_for_later(trainer)
-            staging = Staging(
-                self._claim(trainer, upstream.run_dir(trainer, trial)), state.global_step, args.should_save
-            )
+            claim = self._claim(trainer, upstream.run_dir(trainer, trial))
+            staging = Staging(claim, state.global_step, args.should_save)
             with staging.explaining_failure():
                 staging.open()
                 with override(self, "later", dict.fromkeys(parts or (), self._snapshots)):
-                    facts = self._write(trainer, staging, stock)
+                    facts = Checkpointer(trainer).save_files(staging, stock)
                 staging.take_in_strays()
                 commit = partial(_commit, staging, facts, args.save_total_limit, state.best_model_checkpoint)
                 if parts is None:
@@ -129,53 +126,8 @@ class Saves:
         self._snapshots.recycle()
         # A script may have a callback on one rank only.
         everyones = ranks.all_gather_json("planning a save", parts)
-        return (
-            None
-            if None in everyones
-            else [part for part in parts or () if all(part in (each or ()) for each in everyones)]
-        )
-
-    def _write(self, trainer: "GaudiTrainerMixin", staging: Staging, stock: Action) -> dict[str, object]:
-        """Returns what the manifest says of the run."""
-        args, state, runtime = trainer.args, trainer.state, trainer._gaudi
-        run, earlier_best = runtime.training, state.best_model_checkpoint
-        # The unbroken run would have no such checkpoint, so it cannot be the best one.
-        unscheduled = bool(run and run.postponed and not run.postponed.save)
-        with (
-            ranks.together("saving a checkpoint"),
-            upstream.saving_into(trainer, staging.root, staging.start_checksums),
-        ):
-            with self._writing_ahead(trainer, staging.folder):
-                stock()
-            if state.best_global_step:  # stock looked for it in the staging folder
-                best = staging.final.with_name(f"checkpoint-{state.best_global_step}")
-                saved = (best / STATE).exists() and not read_manifest(best).get("unscheduled")
-                eligible = not unscheduled if best == staging.final else saved
-                state.best_model_checkpoint = str(best) if eligible else earlier_best
-                if args.should_save:
-                    state.save_to_json(str(staging.folder / STATE))
-            if run and not args.save_only_model:
-                save_run_state(trainer, run, staging.folder)
-        verdicts = ranks.all_gather_json(
-            "saving what the loss reads", runtime.batches and runtime.batches.reads_verdict()
-        )
-        facts: dict[str, object] = {"step": state.global_step, "ranks": ranks.world_size()}
-        facts["global_batch_size"] = trainer.get_total_train_batch_size(args)
-        rare = {"run": self.run, "unscheduled": unscheduled, READS: any(verdicts) and verdicts}
-        return facts | {key: value for key, value in rare.items() if value}
-
-    def _writing_ahead(self, trainer: "GaudiTrainerMixin", folder: Path) -> AbstractContextManager[None]:
-        """It makes up for the time that checksums take."""
-        own = any(upstream.own_saving(trainer, part) for part in ("model", "optimizer", "checkpoint"))
-        if (
-            own
-            or self.later
-            or trainer.optimizer is None
-            or trainer.args.save_only_model
-            or not trainer.args.should_save
-        ):
-            return nullcontext()
-        return store_for(trainer._gaudi.layout).writing_ahead(trainer.optimizer, folder)
+        agreed = [part for part in parts or () if all(part in (theirs or ()) for theirs in everyones)]
+        return None if None in everyones else agreed
 
     def _on_save(
         self,
