@@ -2,7 +2,7 @@
 
     python benchmarks/saving.py
 
-Linux only. Two CPU ranks train a random Llama with AdamW. Between saves they idle, as a host does while its cards work.
+Linux only. Two CPU ranks save a random Llama and its AdamW state, several times for each layout and route.
 Exits with 1 if a ratio is over its limit.
 """
 
@@ -17,7 +17,6 @@ import sys
 import tempfile
 import threading
 import time
-from contextlib import nullcontext
 from pathlib import Path
 
 import torch
@@ -25,22 +24,28 @@ import transformers as hf
 from loading import MIB, StockOnCpu, anonymous
 
 import optimum_gaudi
-from optimum_gaudi.loading.host_memory import releasing_freed_memory
 
 ZERO = {"train_micro_batch_size_per_gpu": "auto", "gradient_clipping": "auto", "zero_optimization": {"stage": 2}}
 LAYOUTS = {"DDP": {}, "FSDP2": {"fsdp": True}, "ZeRO-2": {"deepspeed": ZERO}}
 LIMITS = {"blocking": 1.1, "async": 0.25, "memory": 1.0}
-UNSAVED_STEPS = 2  # they show the memory that training takes by itself
 
 
 class Timed:
     """Saves after each step, and times what the loop does between two steps."""
 
+    def training_step(self, *positional, **keywords):
+        """The first step fills the optimizer. In the others the host idles, as it does while its cards work."""
+        if self.state.global_step == 0:
+            return super().training_step(*positional, **keywords)
+        time.sleep(self.idle_seconds * getattr(self.args, "async_save", False))
+        return torch.zeros(())
+
     def _maybe_log_save_evaluate(self, *positional, **keywords):
-        self.control.should_save &= self.state.global_step > UNSAVED_STEPS
+        self.control.should_save &= self.state.global_step > 1
         if not self.control.should_save:
             return super()._maybe_log_save_evaluate(*positional, **keywords)
-        self.unsaved_peak = self.unsaved_peak or self.peak
+        if not self.stalls:
+            self.peak = self.before_saving = anonymous(os.getpid())
         if self.args.should_save:
             self.make_room()
         torch.distributed.barrier()
@@ -48,7 +53,6 @@ class Timed:
         super()._maybe_log_save_evaluate(*positional, **keywords)
         torch.distributed.barrier()  # the slowest rank counts
         self.stalls.append(time.perf_counter() - start)
-        time.sleep(self.idle_seconds)
 
     def make_room(self):
         """So that no save pays for the one before it."""
@@ -61,7 +65,8 @@ class Timed:
 
     def watch_memory(self):
         while True:
-            self.peak = max(self.peak, anonymous(os.getpid()))
+            now = anonymous(os.getpid())
+            self.peak = max(self.peak, now)
             time.sleep(0.002)
 
 
@@ -69,7 +74,7 @@ def train(results, environment, folder, layout, route, options):
     os.environ.update(environment | {"ACCELERATE_USE_FSDP": str(route == "stock" and layout == "FSDP2").lower()})
     hf.utils.logging.disable_progress_bar()
     settings = {"use_cpu": True, "per_device_train_batch_size": 1, "disable_tqdm": True, **LAYOUTS[layout]}
-    settings |= {"save_steps": 1, "max_steps": UNSAVED_STEPS + options.saves}
+    settings |= {"save_steps": 1, "max_steps": 1 + options.saves}
     if route == "stock" and layout != "ZeRO-2":
         args, base = hf.TrainingArguments(f"{folder}/out", **settings), StockOnCpu if layout == "FSDP2" else hf.Trainer
     else:  # stock's arguments cannot start DeepSpeed on CPU ranks
@@ -80,13 +85,12 @@ def train(results, environment, folder, layout, route, options):
     rows = [dict.fromkeys(("input_ids", "labels"), torch.arange(4))] * 1000
     trainer = type("TimedTrainer", (Timed, base), {})(model, args, train_dataset=rows)
     trainer.remove_callback(hf.PrinterCallback)
-    vars(trainer).update(stalls=[], peak=0, unsaved_peak=0, size=0, idle_seconds=options.idle)
+    vars(trainer).update(stalls=[], peak=0, before_saving=0, size=0, idle_seconds=options.idle)
     threading.Thread(target=trainer.watch_memory, daemon=True).start()
-    with releasing_freed_memory() if route == "async" else nullcontext():  # or the allocator's habits would be measured
-        trainer.train()
+    trainer.train()
     # In fp32: the weights and AdamW's two moments. ZeRO-2 keeps whole weights beside its share of a second copy.
     own_state = weights * {"DDP": 12, "FSDP2": 6, "ZeRO-2": 10}[layout]
-    results.put((args.process_index, trainer.stalls, (trainer.peak - trainer.unsaved_peak) / own_state, trainer.size))
+    results.put((args.process_index, trainer.stalls, (trainer.peak - trainer.before_saving) / own_state, trainer.size))
     torch.distributed.barrier()
 
 
@@ -113,7 +117,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--layers", type=int, default=7, help="each adds 156 MiB to a checkpoint")
     parser.add_argument("--saves", type=int, default=7)
-    parser.add_argument("--idle", type=float, default=3, help="seconds after each save")
+    parser.add_argument("--idle", type=float, default=5, help="seconds of a step, in which `async_save` can write")
     parser.add_argument("--layouts", nargs="+", choices=LAYOUTS, default=list(LAYOUTS))
     options = parser.parse_args()
     context = multiprocessing.get_context("forkserver")
