@@ -15,6 +15,7 @@ from .cli.rank import RUN_DIR_VARIABLE
 JOB_VARIABLE = "GAUDI_SPAWN_JOB"  # the same in every start of a job
 LAUNCHER_VARIABLE = "GAUDI_SPAWN_LAUNCHER"
 RESTART_VARIABLE = "GAUDI_SPAWN_RESTART"  # 0 in the first start; unset if there can be no second
+PAST_FIRST_RUN_VARIABLE = "GAUDI_SPAWN_PAST_FIRST_RUN"  # set if an earlier start got beyond its first call of `train`
 PROGRESS_PIPE = "progress"
 
 
@@ -23,6 +24,7 @@ class Progress(TypedDict, total=False):
     slow: bool  # whether that may take far longer than a step
     step: int
     saved: str  # the newest checkpoint
+    past_first_run: bool
     claim: str  # the file by which the job holds its output folder
 
 

@@ -1,5 +1,6 @@
 """Put PEFT adapters on a model."""
 
+import os
 from dataclasses import dataclass, field, fields
 from typing import Any
 
@@ -146,6 +147,9 @@ def adapter_callbacks(adapter: AdapterArguments, args: TrainingArguments) -> lis
     for flag, reason in obstacles.items():
         if (value := getattr(args, flag)) and str(value).lower() != "false":
             raise SystemExit(f"--peft_type adalora cannot be used with --{flag}: {reason}. Drop it, or use lora.")
+    if "GAUDI_SPAWN_RESTART" in os.environ:
+        reason = obstacles["resume_from_checkpoint"]
+        raise SystemExit(f"--peft_type adalora cannot be used with --max_restarts: {reason}. Drop it, or use lora.")
     return [RankSchedule(adapter)]
 
 

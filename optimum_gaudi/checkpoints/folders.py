@@ -3,6 +3,7 @@
 import os
 import re
 import shutil
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
@@ -15,7 +16,7 @@ STAGING = "_incomplete"  # stock's uploads leave out names that start with an un
 # In a staging folder: the old checkpoints that go once the new one is on disk, and those that are being deleted.
 RETIRED, TRASH = "retired", "trash"
 # What we or stock write, and a resume could mistake for part of a newer checkpoint in the same folder.
-_TRAINERS_FILE = re.compile(
+TRAINERS_FILE = re.compile(
     r"""(model(-\d+-of-\d+)?|adapter_model|extra_weights|optimizer_settings|(fp8|run)_state_\d+)\.safetensors
     |model\.safetensors\.index\.json|(adapter_config|trainer_state|gaudi_checkpoint)\.json|latest
     |(optimizer|scheduler|scaler)\.(pt|bin)|rng_state(_\d+)?\.pth|(optimizer_shards|global_step\d+)/.*""",
@@ -33,12 +34,13 @@ def publish(staged: Path, final: Path) -> None:
     if not final.exists():
         staged.rename(final)
         return
-    names = read_manifest(staged)["files"]
+    names, found = read_manifest(staged)["files"], files_in(final)
+    earlier = read_manifest(final).get("files") or (found if STATE in found else ())
+    for name in found.keys() & set(earlier) - names.keys():
+        if TRAINERS_FILE.fullmatch(name):
+            found[name].unlink()
     if (staged / STATE).exists():  # without this file, the folder passes for no checkpoint
         (final / STATE).unlink(missing_ok=True)
-    for name, path in files_in(final).items():
-        if name not in names and _TRAINERS_FILE.fullmatch(name):
-            path.unlink()
     for name in [*sorted(names, key=STATE.__eq__), MANIFEST]:
         if (staged / name).exists():
             (final / name).parent.mkdir(parents=True, exist_ok=True)
@@ -69,7 +71,7 @@ def surplus(folders: list[Path], limit: int | None, kept: set[str]) -> list[Path
 def _is_someone_elses(folder: Path) -> bool:
     """As when a callback keeps its results under the name of a step that was not saved."""
     names = files_in(folder)
-    return bool(names) and not any(map(_TRAINERS_FILE.fullmatch, names))
+    return bool(names) and not any(map(TRAINERS_FILE.fullmatch, names))
 
 
 def _keep_priority(folder: Path) -> int:
@@ -89,9 +91,9 @@ def require_whole(folder: str | os.PathLike[str]) -> Path:
     return Path(folder)
 
 
-def newest_whole(run_dir: Path, run: str | None = None) -> Path | None:
-    """Of all checkpoints, or of those that this `run` wrote. All ranks get the same answer."""
-    own = [step for step, path in checkpoints_in(run_dir).items() if run in (None, read_manifest(path).get("run"))]
+def newest_whole(run_dir: Path, is_wanted: Callable[[str | None], bool] = lambda run: True) -> Path | None:
+    """Of the checkpoints whose run is wanted. All ranks get the same answer."""
+    own = [step for step, path in checkpoints_in(run_dir).items() if is_wanted(read_manifest(path).get("run"))]
     steps = {step for theirs in ranks.all_gather_json("listing checkpoints", own) for step in theirs}
     for step in sorted(steps, reverse=True):
         folder = run_dir / f"checkpoint-{step}"

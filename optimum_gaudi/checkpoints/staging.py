@@ -10,7 +10,7 @@ from pathlib import Path
 
 from .. import ranks
 from .claim import Claim
-from .folders import RETIRED, STAGING, TRASH, checkpoints_in, publish, surplus
+from .folders import RETIRED, STAGING, TRAINERS_FILE, TRASH, checkpoints_in, publish, surplus
 from .manifest import MANIFEST, STATE, Entry, describe, files_in, read_manifest, write_manifest
 
 _WRITER = re.compile(r"(?:rank[-_]|_state_)(\d+)")  # ours, stock's and DeepSpeed's names for one rank's file
@@ -119,13 +119,19 @@ class Staging:
                 (self.root / RETIRED).rename(self.root / TRASH)
             self._clear()
 
-    def accept_replacements(self) -> None:
-        """After `on_save`, in which weights may have been saved anew. That makes a new file, which damage does not."""
+    def amend(self, facts: dict[str, object]) -> None:
+        """After `on_save`, which may have written files anew. Saving weights makes a new file, and damage does not."""
         now, manifest = _stamps(self.final) if self._published else {}, read_manifest(self.final)
-        new = [name for name in now.keys() & self._published.keys() if now[name][0] != self._published[name][0]]
-        if new := [name for name in new if name in manifest.get("checksums", ()) and name.endswith(".safetensors")]:
+        listed = now.keys() & manifest.get("checksums", {}).keys()
+        changed = [name for name in listed if now[name] != self._published.get(name, now[name])]
+        replaced = [name for name in changed if now[name][0] != self._published[name][0]]
+        accepted = {name for name in replaced if name.endswith(".safetensors")}
+        accepted |= {name for name in changed if not TRAINERS_FILE.fullmatch(name) and not name.endswith(".json")}
+        if listed and (accepted or facts):
             entries = {name: Entry(size, manifest["checksums"][name]) for name, size in manifest["files"].items()}
-            write_manifest(self.final, manifest, entries | {name: describe(self.final / name) for name in new})
+            write_manifest(
+                self.final, manifest | facts, entries | {name: describe(self.final / name) for name in accepted}
+            )
 
     def _clear(self) -> None:
         shutil.rmtree(self.root, ignore_errors=True)

@@ -29,6 +29,7 @@ from .optimizer import SETTINGS, gather_optimizer, load_optimizer
 from .weights import load_extra_weights, load_weights, save_extra_weights, weight_files
 
 OPTIMIZER, SCHEDULER = "optimizer.pt", "scheduler.pt"
+Span = AbstractContextManager[None]
 Names = Callable[[], list[str]]
 
 
@@ -58,8 +59,11 @@ class Store(ABC):
         With `later`, the large files are left to its writes.
         """
 
-    def writing_ahead(self, optimizer: Optimizer, folder: Path) -> AbstractContextManager[None]:
-        """Spans a save that blocks, on a leader. The store may write the optimizer while stock writes the model."""
+    def writing_ahead(self, optimizer: Optimizer, folder: Path, emptied: Span) -> Span:
+        """Spans a save that blocks, on a leader. A store may write the optimizer while stock writes the model.
+
+        Within `emptied`, stock writes an empty one.
+        """
         return nullcontext()
 
     def check(self, folder: Path) -> None:
@@ -100,12 +104,12 @@ class WholeStore(Store):
             later.writes.append(partial(torch.save, later.tree(on_device()), folder / OPTIMIZER))
 
     @contextmanager
-    def writing_ahead(self, optimizer: Optimizer, folder: Path) -> Iterator[None]:
+    def writing_ahead(self, optimizer: Optimizer, folder: Path, emptied: Span) -> Iterator[None]:
         with ThreadPoolExecutor(1) as thread:
             written = thread.submit(
                 torch.save, send_to_device(optimizer.state_dict(), "cpu"), folder.parent / OPTIMIZER
             )
-            with override(optimizer, "state_dict", dict):  # stock writes an empty one
+            with emptied:
                 yield
         written.result()
         (folder.parent / OPTIMIZER).replace(folder / OPTIMIZER)

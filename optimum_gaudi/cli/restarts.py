@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
-from ..job import JOB_VARIABLE, LAUNCHER_VARIABLE, RESTART_VARIABLE, Progress, process_name
+from ..job import JOB_VARIABLE, LAUNCHER_VARIABLE, PAST_FIRST_RUN_VARIABLE, RESTART_VARIABLE, Progress, process_name
 from .supervisor import Ending, say
 
 _MOST_REPEATS = 3
@@ -24,7 +24,7 @@ class Job:
     def __init__(self, max_restarts: int) -> None:
         self.identity, self.max_restarts, self.restarts = secrets.token_hex(8), max_restarts, 0
         self._saved: set[str | None] = {None}
-        self._furthest_step = 0
+        self._furthest_step, self._past_first_run = 0, False
         self._causes: list[str] = []  # of the failures since the job last got further
         self._claims: set[Path] = set()
         self._closed = threading.Event()
@@ -32,6 +32,7 @@ class Job:
 
     def variables(self) -> dict[str, str]:
         restart = {RESTART_VARIABLE: str(self.restarts)} if self.max_restarts else {}
+        restart |= {PAST_FIRST_RUN_VARIABLE: "1"} if self._past_first_run else {}
         return {JOB_VARIABLE: self.identity, LAUNCHER_VARIABLE: process_name(), **restart}
 
     def restart(self, ending: Ending, progress: list[Progress], received: list[signal.Signals]) -> bool:
@@ -45,6 +46,7 @@ class Job:
         if saved - self._saved or step > self._furthest_step:
             self._causes.clear()
         self._saved, self._furthest_step = self._saved | saved, max(self._furthest_step, step)
+        self._past_first_run |= any(each.get("past_first_run") for each in progress)
         self._causes.append(ending.cause)
         if (repeats := self._causes.count(ending.cause)) == _MOST_REPEATS:
             say(f"giving up: {ending.cause} has ended the job {repeats} times, and it got no further in between.")

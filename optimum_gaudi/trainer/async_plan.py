@@ -1,7 +1,7 @@
 """Which parts of a checkpoint may be written later, without the script's own code noticing."""
 
 from collections.abc import Iterator
-from types import CodeType
+from types import CodeType, FunctionType
 from typing import TYPE_CHECKING
 
 from ..batching.known import foreign_origin
@@ -23,15 +23,15 @@ def plan_async_save(trainer: "GaudiTrainerMixin") -> tuple[list[str] | None, lis
     if name := upstream.own_saving(trainer, "checkpoint"):
         return None, [f"async_save: saves block, since this trainer's own {name} may expect the files. Use on_save."]
     remarks, parts = [], []
-    for callback in trainer.callback_handler.callbacks:
-        if foreign_origin(callback.on_save):
-            name = f"{type(callback).__name__}.on_save"
-            if live := sorted(_LIVE_NAMES & set(_names_used(callback, "on_save", set()))):
-                return None, [f"async_save: saves block, since {name} uses `{live[0]}`, and training would move on."]
-            remarks.append(
-                f"async_save: {name} is called once the checkpoint is whole, with that step's `state`. By then the "
-                "model has trained on."
-            )
+    for callback, names in names_in_callbacks(trainer, "on_save").items():
+        if live := sorted(_LIVE_NAMES & names):
+            return None, [
+                f"async_save: saves block, since {callback}.on_save uses `{live[0]}`, and training would move on."
+            ]
+        remarks.append(
+            f"async_save: {callback}.on_save is called once the checkpoint is whole, with that step's `state`. By then "
+            "the model has trained on."
+        )
     for part in ("model", "optimizer"):
         if name := upstream.own_saving(trainer, part):
             remarks.append(f"async_save: training waits for the {part}'s files, since this trainer has its own {name}.")
@@ -40,15 +40,26 @@ def plan_async_save(trainer: "GaudiTrainerMixin") -> tuple[list[str] | None, lis
     return parts, remarks
 
 
-def _names_used(owner: object, method: str, seen: set[str]) -> Iterator[object]:
-    """By that method, and by the owner's other methods that it names."""
-    seen.add(method)
-    functions = [vars(each).get(method) for each in (owner, *type(owner).__mro__) if hasattr(each, "__dict__")]
-    codes = [getattr(function, "__code__", None) for function in functions if foreign_origin(function)]
+def names_in_callbacks(trainer: "GaudiTrainerMixin", event: str) -> dict[str, set[str]]:
+    """For each class of the script's own callbacks that handles this event, the names and strings that it uses."""
+    own = [
+        callback for callback in trainer.callback_handler.callbacks if foreign_origin(getattr(callback, event, None))
+    ]
+    return {type(callback).__name__: set(_names_used(callback, getattr(callback, event), set())) for callback in own}
+
+
+def _names_used(owner: object, function: object, seen: set[str]) -> Iterator[str]:
+    """By a function, and by the methods of `owner` and the functions of its own module that it names."""
+    codes, module = [getattr(function, "__code__", None)], getattr(function, "__globals__", {})
     for code in codes:
-        if isinstance(code, CodeType):
-            codes += code.co_consts
-            yield from (*code.co_names, *code.co_varnames, *code.co_freevars)
-            yield from (constant for constant in code.co_consts if isinstance(constant, str))
-            for name in set(code.co_names) - seen:
-                yield from _names_used(owner, name, seen)
+        if not isinstance(code, CodeType):
+            continue
+        codes += code.co_consts
+        yield from (*code.co_names, *code.co_varnames, *code.co_freevars)
+        yield from (constant for constant in code.co_consts if isinstance(constant, str))
+        unseen = set(code.co_names) - seen
+        seen |= unseen
+        for name in unseen:
+            for called in (module.get(name), *(vars(kind).get(name) for kind in type(owner).__mro__)):
+                if isinstance(called, FunctionType) and foreign_origin(called):
+                    yield from _names_used(owner, called, seen)

@@ -25,6 +25,7 @@ from ..messages import warn_rank_zero
 from ..overrides import override
 from . import upstream
 from .resume import save_run_state
+from .run_names import is_same_run
 
 if TYPE_CHECKING:
     from .mixin import GaudiTrainerMixin
@@ -72,7 +73,7 @@ class Checkpointer:
         own = any(upstream.own_saving(self.trainer, part) for part in ("model", "optimizer", "checkpoint"))
         if optimizer is None or not writes or own or self.runtime.saves.later:
             return nullcontext()
-        return self.store.writing_ahead(optimizer, folder)
+        return self.store.writing_ahead(optimizer, folder, upstream.saving_empty_optimizer(self.trainer))
 
     def save_model(self, output_dir: str | None, upload: bool, write: Callable[..., None], stock: Action) -> None:
         """`write` is stock's step from a state dict to files."""
@@ -126,7 +127,7 @@ class Checkpointer:
     def _own_after_restart(self) -> Path | None:
         if not job.restarts() or (run := self.runtime.saves.run) is None:
             return None
-        if (folder := newest_whole(Path(self.args.output_dir), run)) is None:
+        if (folder := newest_whole(Path(self.args.output_dir), partial(is_same_run, ours=run))) is None:
             warn_rank_zero(
                 f"This job has no whole checkpoint of this run in {self.args.output_dir}, so the run starts as it did "
                 "the first time."

@@ -1,6 +1,7 @@
 """The random generators from which data sets, samplers and collators draw."""
 
 import random
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -9,19 +10,21 @@ from transformers import DataCollatorForLanguageModeling
 
 RandomState = dict[str, Any]
 _GENERATORS = (torch.Generator, random.Random, np.random.Generator, np.random.RandomState)
+# The attributes through which loaders, samplers and data sets hold each other.
+_PARTS = "base_dataloader batch_sampler sampler dataset datasets transform transforms data_collator"
 
 
 class HostRandom:
-    """The global ones of Python, NumPy and torch, and those that the `owners` have as attributes."""
+    """The global ones of Python, NumPy and torch, and those that the `owners` or their parts have as attributes."""
 
-    def __init__(self, owners: list[object]) -> None:
-        self.owners = owners
+    def __init__(self, **owners: object) -> None:
+        self.owners = dict(_with_generators(owners, set()))
 
     def _own(self) -> dict[str, Any]:
         return {
-            f"{index}.{name}": value
-            for index, owner in enumerate(self.owners)
-            for name, value in list(getattr(owner, "__dict__", {}).items())
+            f"{path}.{name} {type(value).__name__}": value
+            for path, owner in self.owners.items()
+            for name, value in list(vars(owner).items())
             if isinstance(value, _GENERATORS) and not isinstance(value, random.SystemRandom)
         }
 
@@ -33,15 +36,27 @@ class HostRandom:
 
     def set_state(self, state: RandomState) -> None:
         # This collator makes its generator at its first batch, so that may be needed now, or be too early.
-        for index, owner in enumerate(self.owners):
+        for path, owner in self.owners.items():
             if isinstance(owner, DataCollatorForLanguageModeling) and owner.seed:
-                if f"{index}.generator" in state:
+                if f"{path}.generator Generator" in state:
                     owner.create_rng()
                 else:
                     owner.generator = None
         for key, generator in self._all().items():
             if key in state:
                 _set_state(generator, state[key])
+
+
+def _with_generators(owners: Mapping[str, object], seen: set[int]) -> Iterator[tuple[str, object]]:
+    for path, owner in owners.items():
+        if isinstance(owner, list | tuple) and path.endswith("s"):  # of parts, not of examples
+            yield from _with_generators({f"{path}.{index}": part for index, part in enumerate(owner)}, seen)
+        elif id(owner) not in seen and hasattr(owner, "__dict__"):
+            seen.add(id(owner))
+            attributes = vars(owner)
+            if "generator" in attributes or any(isinstance(value, _GENERATORS) for value in attributes.values()):
+                yield path, owner
+            yield from _with_generators({f"{path}.{name}": attributes.get(name) for name in _PARTS.split()}, seen)
 
 
 def _state(generator: Any) -> object:

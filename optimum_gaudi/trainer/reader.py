@@ -4,7 +4,7 @@ An unbroken run draws exactly as stock does. So nothing is seeded anew: the gene
 at the epoch's start, which fixes the order and the workers' seeds, and before the batch that accelerate had read ahead.
 """
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from itertools import islice
 
@@ -13,6 +13,7 @@ import xxhash
 from accelerate import skip_first_batches
 
 from .. import job, ranks
+from ..checkpoints.trees import encode
 from ..messages import warn_rank_zero
 from .loaders import Loader
 from .randomness import HostRandom, RandomState
@@ -29,6 +30,7 @@ class Position:
     ended: bool = False  # whether it has no more
     # With persistent workers, whose generators run on, there is one for every epoch so far.
     epoch_starts: list[RandomState] = field(default_factory=list)
+    before_callbacks: RandomState | None = None  # from before `on_epoch_begin`, which may draw the epoch's examples
     before_latest: RandomState | None = None  # from before the latest batch was fetched
     fingerprints: list[str] = field(default_factory=list)  # of the latest batches, if workers made them
 
@@ -41,6 +43,7 @@ class Reader:
         self.has_workers = bool(getattr(loader, "num_workers", 0))
         self.persistent = bool(getattr(loader, "persistent_workers", False))
         self.position = Position()
+        self.before_callbacks: RandomState | None = None
         self._from_start = False
         self._repeated = 0  # the batches that a resumed epoch reads again, and drops
         self._after_repeating: RandomState | None = None
@@ -48,6 +51,7 @@ class Reader:
     def begin_epoch(self, epoch: int) -> None:
         earlier = self.position.epoch_starts if self.persistent else []
         self.position = Position(epoch, epoch_starts=[*earlier, self.random.state()])
+        self.position.before_callbacks = self.before_callbacks
 
     def batches(self, source: Iterator[object]) -> Iterator[object]:
         position = self.position
@@ -81,9 +85,10 @@ class Reader:
 
     def to_skip(self, batches: int) -> int:
         """Of the `batches` that stock wants to skip, those that need not be read."""
-        if self._after_repeating is not None:
-            self._repeated = batches if self._from_start else min(batches, 2)
-        return batches - self._repeated
+        if self._after_repeating is None:
+            return batches
+        self._repeated = self.position.batches if self._from_start else min(self.position.batches, 2)
+        return self.position.batches - self._repeated
 
     def _repeat(self, source: Iterator[object], after: RandomState) -> None:
         position, latest = self.position, []
@@ -94,16 +99,16 @@ class Reader:
             batch = next(source, None)
             if left <= len(position.fingerprints):
                 latest.append(_fingerprint(batch))
-        if latest and _on_any_rank(latest != position.fingerprints[-len(latest) :]):
+        if _on_any_rank(bool(latest) and latest != position.fingerprints[-len(latest) :]):
             warn_rank_zero("The loader gives other batches than it did in the run that saved the checkpoint.")
         self.random.set_state(after)
         self._repeated, self._after_repeating = 0, None
 
     def _restore_workers(self, earlier_starts: list[RandomState], epoch: int) -> bool:
         """Bring them to the start of `epoch`. Returns whether they must also make each of its batches again."""
-        if not self._workers_draw():
-            if self.persistent:  # starting them draws a number, which the unbroken run drew long ago
-                iter(getattr(self.loader, "base_dataloader", self.loader))
+        if not _on_any_rank(self._workers_draw()):
+            if self.persistent:
+                start_workers(self.loader)
             return False
         if self.length is not None and (
             len(self.position.epoch_starts) > 1 or self.position.batches > _COMPARED_BATCHES
@@ -119,15 +124,45 @@ class Reader:
         return True
 
     def _workers_draw(self) -> bool:
-        """Whether the latest batches come out differently from new workers, which leave out those before them."""
+        """Whether new workers draw numbers for the latest batches, or make others if they skip those before."""
         position, saved = self.position, self.position.fingerprints
         if not (self.has_workers and saved):
             return False
         if self.length is None or (len(position.epoch_starts) == 1 and position.batches == len(saved)):
             return True  # finding out would cost as much as reading them all
         self.random.set_state(position.epoch_starts[-1])
-        latest = _in_epoch(skip_first_batches(self.loader, position.batches - len(saved)), position.epoch)
-        return _on_any_rank([*map(_fingerprint, islice(latest, len(saved)))] != saved)
+        latest = skip_first_batches(self.loader, position.batches - len(saved))
+        plain = getattr(latest, "base_dataloader", latest)
+        trial = _Trial(plain.dataset, plain.collate_fn, plain.worker_init_fn)
+        plain.collate_fn, plain.worker_init_fn = trial, trial.start
+        return [*islice(_in_epoch(latest, position.epoch), len(saved))] != saved
+
+
+@dataclass
+class _Trial:
+    """In a worker, in place of the collator. It gives a batch's fingerprint as long as no number has been drawn."""
+
+    dataset: object
+    collate: Callable[[object], object]
+    initialize: Callable[[int], None] | None
+    at_start: object = None
+
+    def start(self, worker: int) -> None:
+        if self.initialize:
+            self.initialize(worker)
+        self.at_start = self._state()
+
+    def _state(self) -> object:
+        return encode(HostRandom(dataset=self.dataset, collator=self.collate).state())
+
+    def __call__(self, rows: object) -> str:
+        batch = self.collate(rows)
+        return _fingerprint(batch) if self._state() == self.at_start else "drawn"
+
+
+def start_workers(loader: Loader) -> None:
+    """For persistent ones. Starting them draws a number, which the unbroken run drew long ago."""
+    iter(getattr(loader, "base_dataloader", loader))
 
 
 def _in_epoch(loader: Loader, epoch: int) -> Iterable[object]:
@@ -143,9 +178,10 @@ def _on_any_rank(condition: bool) -> bool:
 
 
 def _fingerprint(batch: object) -> str:
-    """Of its tensors and texts."""
-    if isinstance(batch, torch.Tensor) and batch.layout == torch.strided:
-        return xxhash.xxh3_64_hexdigest(batch.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
+    """Of its texts, and of its tensors that can be read without waiting for a device."""
+    if isinstance(batch, torch.Tensor) and batch.is_cpu and batch.layout == torch.strided and not batch.is_nested:
+        values = torch.empty(batch.numel(), dtype=batch.dtype).copy_(batch.detach().flatten())  # whatever its strides
+        return xxhash.xxh3_64_hexdigest(values.view(torch.uint8).numpy().data)
     if isinstance(batch, Mapping | list | tuple):
         batch = " ".join(map(_fingerprint, batch.values() if isinstance(batch, Mapping) else batch))
     return xxhash.xxh3_64_hexdigest(batch.encode(errors="replace")) if isinstance(batch, str) else ""

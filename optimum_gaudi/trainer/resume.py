@@ -1,7 +1,8 @@
 """What a run needs beyond stock's files to go on as if it had never stopped, and the first epoch after it has."""
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from math import ceil
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, cast
@@ -9,15 +10,19 @@ from typing import TYPE_CHECKING, Any, NamedTuple, cast
 import torch
 from transformers.trainer_callback import ExportableState
 
-from .. import job, ranks
-from ..checkpoints.manifest import STATE
+from .. import ranks
+from ..batching.known import foreign_origin
+from ..checkpoints.manifest import STATE, read_manifest
 from ..checkpoints.trees import load_tree, save_tree
 from . import upstream
-from .reader import Position
+from .reader import Position, start_workers
+from .run_names import is_same_run
 
 if TYPE_CHECKING:
     from .mixin import GaudiTrainerMixin
     from .training import TrainingRun
+
+STOPS = "stopped_on_save"  # in the manifest: the flags of `control` that were set once the files had been written
 
 
 class Postponed(NamedTuple):
@@ -47,14 +52,16 @@ def _outside_parameters(trainer: "GaudiTrainerMixin") -> list[torch.Tensor]:
 
 
 def save_run_state(trainer: "GaudiTrainerMixin", run: "TrainingRun", folder: Path) -> None:
-    position, state = run.reader.position, trainer.state
+    position, state, control = run.reader.position, trainer.state, trainer.control
     common = {
+        "step": state.global_step,
         "setup": _steps_setup(trainer),
         "ranks": [ranks.world_size(), trainer.args.gradient_accumulation_steps],
         "epoch_closed": not trainer._gaudi.events.in_epoch,
-        "stopped": trainer.control.should_training_stop and state.global_step < state.max_steps,
+        "stopped": control.should_training_stop and state.global_step < state.max_steps,
         "postponed": run.postponed,
-        "place": [position.epoch, position.batches, position.ended],
+        "place": [position.epoch, position.batches, position.ended or control.should_epoch_stop],
+        "evaluation_workers": upstream.kept_evaluation_loaders(trainer),
     }
     own = {"position": vars(position), "random": run.reader.random.state(), "outside": _outside_parameters(trainer)}
     save_tree({"common": common, **own}, _path(folder))
@@ -68,35 +75,75 @@ class Resume:
         with ranks.together("reading the run's state"):
             self.own: dict[str, Any] = load_tree(_path(folder)) if _path(folder).exists() else {}
         everyones = ranks.all_gather_json("sharing the run's state", self.own.get("common"))
-        common, accumulation = everyones[0] or {}, args.gradient_accumulation_steps
-        self.position, self.epoch_closed = Position(epoch, batches), True
-        if common.get("setup") == _steps_setup(trainer):
-            (epoch, batches, ended), self.epoch_closed = common["place"], common["epoch_closed"]
-            self.position = Position(epoch, ceil(batches / common["ranks"][1]) * accumulation, ended)
-            if all(everyones) and common["ranks"] == [ranks.world_size(), accumulation]:
-                self.position = Position(**self.own["position"])
+        if (everyones[0] or {}).get("step") != state.global_step:  # if someone has edited the step, that wins
+            everyones, self.own = [None], {}
+        self.common = common = everyones[0] or {}
+        accumulation, ended, self.epoch_closed = args.gradient_accumulation_steps, False, True
+        same_steps = ranks.broadcast_json("resuming", common.get("setup") == _steps_setup(trainer))
+        if same_steps:
+            (epoch, batches, _), self.epoch_closed = common["place"], common["epoch_closed"]
+            batches = ceil(batches / common["ranks"][1]) * accumulation
+            ended = all(theirs["place"][2] for theirs in everyones if theirs)  # ranks' own streams may differ in length
         elif trainer._gaudi.epoch_length is None and state.epoch:  # for a stream, its fraction is of `max_steps`
             epoch, earlier_max_steps = ceil(state.epoch) - 1, json.loads((folder / STATE).read_bytes())["max_steps"]
-            self.position = Position(epoch, ceil(round((state.epoch - epoch) * earlier_max_steps, 4)) * accumulation)
-        if args.ignore_data_skip:
-            self.position = Position(self.position.epoch, ended=self.position.ended)
+            batches = ceil(round((state.epoch - epoch) * earlier_max_steps, 4)) * accumulation
+        self.batches = 0 if args.ignore_data_skip else batches
+        exact = same_steps and all(everyones) and common["ranks"] == [ranks.world_size(), accumulation]
+        self.position = Position(**self.own["position"]) if exact and self.batches else Position(epoch, self.batches)
+
+        manifest = ranks.broadcast_json("resuming", {key: read_manifest(folder).get(key) for key in ("run", STOPS)})
+        stops = manifest[STOPS] or ()
+        self.position.ended = ended or (same_steps and "should_epoch_stop" in stops)
         self.postponed = Postponed(*common["postponed"]) if common.get("postponed") else None
         # Someone who resumes by hand may want to go on after an early stop. Nobody asked for these two breaks.
-        self.seamless = bool(self.postponed or (job.restarts() and trainer._gaudi.saves.wrote(folder)))
-        self.finished = state.global_step >= state.max_steps or (self.seamless and common.get("stopped", False))
+        self.seamless = bool(self.postponed or is_same_run(manifest["run"], trainer._gaudi.saves.run))
+        stopped = common.get("stopped") or "should_training_stop" in stops
+        self.finished = state.global_step >= state.max_steps or (self.seamless and stopped)
+        self.epoch_closed |= self.position.ended and not self._is_anything_due_at_epoch_end()
+        self._restored = False
+
+    def _is_anything_due_at_epoch_end(self) -> bool:
+        args, callbacks = self.trainer.args, self.trainer.callback_handler.callbacks
+        by_epoch = "epoch" in (args.eval_strategy, args.save_strategy)
+        own = any(foreign_origin(callback.on_epoch_end) for callback in callbacks)
+        return any(ranks.all_gather_json("resuming", bool(self.postponed) or by_epoch or own))
+
+    @property
+    def _at_new_epoch(self) -> bool:
+        return self.position.ended and self.epoch_closed
 
     @property
     def start(self) -> tuple[int, int]:
         """The epoch for stock's loop to begin with, and the batches to skip in it."""
-        epoch = self.position.epoch
-        return (epoch + 1, 0) if self.position.ended and self.epoch_closed else (epoch, self.position.batches)
+        return (self.position.epoch + 1, 0) if self._at_new_epoch else (self.position.epoch, self.batches)
+
+    @contextmanager
+    def beginning_epoch(self, run: "TrainingRun") -> Iterator[None]:
+        """Spans `on_epoch_begin`, which stock calls a second time for an epoch that had begun."""
+        if self._at_new_epoch:
+            self.restore()
+        elif self.position.before_callbacks:
+            run.reader.random.set_state(self.position.before_callbacks)
+        groups = self.trainer.optimizer.param_groups if self.trainer.optimizer else []
+        settings = [dict(group) for group in groups]
+        yield
+        if not self._at_new_epoch and (self.seamless or self.position.ended):  # what it changes is in the checkpoint
+            for group, saved in zip(groups, settings, strict=False):
+                group.update(saved)
 
     def restore(self) -> None:
-        trainer, run = self.trainer, self.trainer._gaudi.training
+        if self._restored:
+            return
+        trainer, run, self._restored = self.trainer, self.trainer._gaudi.training, True
         assert run is not None, "stock calls _prepare_for_training first"
         run.reader.position = self.position
         # For a checkpoint that does not have it, the best guess is the state at which a new run would begin.
         self.position.epoch_starts = self.position.epoch_starts or [run.reader.random.state()]
+        if trainer.args.dataloader_persistent_workers and trainer.eval_dataset is not None:
+            names: list[str | None] = [*trainer.eval_dataset] if isinstance(trainer.eval_dataset, dict) else [None]
+            for name in names:
+                if (name or "eval") in self.common.get("evaluation_workers", ()):
+                    start_workers(trainer.get_eval_dataloader(name))
         if self.own:
             run.reader.random.set_state(self.own["random"])
         upstream.load_random_state(trainer, self.folder)
@@ -128,6 +175,7 @@ class Resume:
         if self.postponed and self.postponed.evaluation and trainer.eval_dataset is not None:
             control.should_evaluate, control.should_save = self.postponed
             log_save_evaluate()
+            position.ended |= trainer.control.should_epoch_stop
         over = trainer.control.should_training_stop or position.ended
         if over and not self.epoch_closed:
             trainer.control = trainer.callback_handler.on_epoch_end(trainer.args, trainer.state, trainer.control)

@@ -5,7 +5,7 @@ may change both between calls, and a trainer that is deleted is freed at once.
 """
 
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
 from typing import TYPE_CHECKING, cast
 
@@ -91,8 +91,10 @@ class Runtime:
         job.report(doing="the start of training", slow=True)
         try:
             self.saves.begin(trainer, reads_folder)
-            yield
-            self.saves.wait(trainer)
+            with upstream.around_events(trainer, partial(self._event, trainer)):
+                yield
+                self.saves.wait(trainer)
+            job.report(past_first_run=True)
         finally:
             self.training = self.resume = None
             try:
@@ -100,6 +102,22 @@ class Runtime:
             finally:
                 self.preemption.restore_handler()
                 job.report(doing="")
+
+    def _event(
+        self,
+        trainer: "GaudiTrainerMixin",
+        stock: Callable[..., object],
+        event: str,
+        *positional: object,
+        **keywords: object,
+    ) -> object:
+        self.saves.before_event(trainer, event)
+        with ExitStack() as stack:
+            if event == "on_epoch_begin" and (run := self.training):
+                if self.resume:
+                    stack.enter_context(self.resume.beginning_epoch(run))
+                run.reader.before_callbacks = run.reader.random.state()
+            return stock(event, *positional, **keywords)
 
     def take_resume(self) -> Resume | None:
         resume, self.resume = self.resume, None

@@ -1,7 +1,6 @@
 """A run's checkpoints, from the claim on their folder to the last write, which may end steps after it began."""
 
 import copy
-from collections import Counter
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from contextlib import ExitStack, contextmanager
@@ -10,26 +9,23 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-import xxhash
 from transformers import TrainerControl, TrainerState, TrainingArguments
-from transformers.trainer_utils import has_length
 
 from .. import job, ranks
 from ..checkpoints.background import Action, Snapshots, in_background
 from ..checkpoints.claim import Claim
 from ..checkpoints.folders import recover
-from ..checkpoints.manifest import read_manifest
 from ..checkpoints.staging import Staging
 from ..messages import logger, warn_rank_zero
 from ..overrides import override
 from . import upstream
-from .async_plan import plan_async_save
+from .async_plan import names_in_callbacks, plan_async_save
 from .checkpointing import Checkpointer
+from .resume import STOPS
+from .run_names import name_run
 
 if TYPE_CHECKING:
     from .mixin import GaudiTrainerMixin
-
-_runs = Counter[str]()  # how often this process has begun a run of each description
 
 
 @dataclass
@@ -56,15 +52,21 @@ class Saves:
         saves = args.save_strategy != "no" or args.enable_jit_checkpoint
         # A search may choose other values when it starts again, and each of its trials has a folder of its own.
         resumable = not (searching or args.save_only_model)
-        self.run = ranks.broadcast_json("naming the run", _name_run(trainer) if resumable else None)
+        self.run = ranks.broadcast_json("naming the run", name_run(trainer) if resumable else None)
         if (saves or reads_folder or job.restarts()) and not searching:
             self._claim(trainer, Path(args.output_dir))
         if job.may_restart() and not (resumable and saves):
             reason = "is part of a search" if searching else "saves the model only" if saves else "saves no checkpoints"
             warn_rank_zero(f"This run {reason}, so after a restart it would begin again.")
 
-    def wrote(self, checkpoint: Path) -> bool:
-        return self.run is not None and read_manifest(checkpoint).get("run") == self.run
+    def before_event(self, trainer: "GaudiTrainerMixin", event: str) -> None:
+        """A callback that looks into the output folder finds it at rest, and one that trains on finds it free."""
+        if event == "on_train_end":
+            self.end()
+        elif self._pending and not self._pending.outcome.done():
+            names = [name for used in names_in_callbacks(trainer, event).values() for name in used]
+            if "output_dir" in names and (event == "on_save" or any("checkpoint" in name.lower() for name in names)):
+                self.join()
 
     def _claim(self, trainer: "GaudiTrainerMixin", folder: Path) -> Claim:
         if folder not in self._claims:
@@ -141,7 +143,7 @@ class Saves:
             return control
         control = stock(args, state, control)
         if self._pending:
-            self._pending.staging.accept_replacements()
+            _amend(self._pending.staging, state, control)
         return control
 
     def poll(self, trainer: "GaudiTrainerMixin") -> None:
@@ -163,7 +165,7 @@ class Saves:
             trainer.control = trainer.callback_handler.call_event(
                 "on_save", trainer.args, pending.state, trainer.control
             )
-            pending.staging.accept_replacements()
+            pending.staging.amend({})
 
     def join(self) -> BaseException | None:
         """Likewise, but it needs no other rank's main thread, and returns the error."""
@@ -195,19 +197,14 @@ def _finish(staging: Staging, writes: list[Action] | None = None, commit: Action
         staging.finish()
 
 
+def _amend(staging: Staging, state: TrainerState, control: TrainerControl) -> None:
+    stops = ["should_epoch_stop"] * control.should_epoch_stop
+    if control.should_training_stop and state.global_step < state.max_steps:
+        stops.append("should_training_stop")
+    staging.amend({STOPS: stops} if stops else {})
+
+
 def _copy(state: TrainerState) -> TrainerState:
     saved = copy.copy(state)
     saved.log_history = list(state.log_history)
     return saved
-
-
-def _name_run(trainer: "GaudiTrainerMixin") -> str | None:
-    """A script may train several times, and after a restart it may leave out a run that it finds finished."""
-    if (identity := job.job_id()) is None:
-        return None
-    args, data = trainer.args, trainer.train_dataset
-    trained = [name for name, parameter in trainer.model.named_parameters() if parameter.requires_grad]
-    plan = (args.learning_rate, args.max_steps, args.num_train_epochs, has_length(data) and len(data))
-    description = repr((Path(args.output_dir).resolve(), type(trainer).__name__, trained, plan))
-    _runs[description] += 1
-    return f"{identity}-{xxhash.xxh3_64_hexdigest(description.encode(errors='replace'))}-{_runs[description]}"

@@ -42,8 +42,8 @@ class TrainingRun:
         self.until_epoch_end = ExitStack()
         self.replicas, self.totals = Replicas(trainer, loader), Totals(trainer.model, trainer._gaudi.parameter_count)
         self.shares: list[Share] = []  # of the step's batches that are still to run
-        owners = [trainer.data_collator, trainer.train_dataset, self.replicas.loader]
-        self.reader = Reader(self.replicas.loader, HostRandom(owners), trainer._gaudi.epoch_length)
+        random = HostRandom(collator=trainer.data_collator, dataset=trainer.train_dataset, loader=self.replicas.loader)
+        self.reader = Reader(self.replicas.loader, random, trainer._gaudi.epoch_length)
         self.postponed: Postponed | None = None  # after SIGTERM
         self.replicas.warn_of_repeats("the weights")
 
@@ -119,14 +119,13 @@ class TrainingRun:
         """Spans stock's logging, evaluation and saving."""
         trainer, control, runtime = self.trainer, self.trainer.control, self.trainer._gaudi
         runtime.saves.poll(trainer)
-        self.reader.position.ended |= control.should_epoch_stop or not (
-            runtime.events.in_epoch or control.should_training_stop
-        )
+        if not (runtime.events.in_epoch or control.should_training_stop):
+            self.reader.position.ended = True
         if runtime.preemption.due:  # a scheduler may not wait for an evaluation, so the resumed run makes up for it
             self.postponed = Postponed(control.should_evaluate, control.should_save)
             control.should_evaluate, control.should_save = False, True
         busy = control.should_log or control.should_evaluate or control.should_save
-        last = control.should_training_stop or self.reader.position.ended
+        last = control.should_training_stop or control.should_epoch_stop or self.reader.position.ended
         if control.should_evaluate or control.should_save or last:
             job.report(doing=f"the evaluation, save or callbacks after step {trainer.state.global_step}", slow=True)
         self.batches.check_reads(wait=busy or control.should_training_stop)

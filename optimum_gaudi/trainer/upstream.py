@@ -52,7 +52,7 @@ HOOKS = {
     "_track_num_input_tokens": "inputs",
     "_wrap_model": "model training dataloader",
 }
-ATTRIBUTES = "_globalstep_last_logged _initial_global_step _tr_loss _train_batch_size"
+ATTRIBUTES = "_eval_dataloaders _globalstep_last_logged _initial_global_step _tr_loss _train_batch_size"
 
 # The methods that see a training batch or the model's outputs. `_compute_loss` is TRL's.
 BATCH_METHODS = ("compute_loss", "_compute_loss", "training_step", "_prepare_inputs", "_prepare_input")
@@ -233,6 +233,26 @@ def saving_into(trainer: Trainer, staging: Path, after_model: Callable[[], objec
 def around_on_save(trainer: Trainer, around: Callable[..., object]) -> AbstractContextManager[None]:
     """Stock tells the callbacks as soon as `_save_checkpoint` returns."""
     return override(trainer.callback_handler, "on_save", around)
+
+
+def around_events(trainer: Trainer, around: Callable[..., object]) -> AbstractContextManager[None]:
+    """A callback of ours would run between the user's, and not before and after all of them."""
+    return override(trainer.callback_handler, "call_event", partial(around, trainer.callback_handler.call_event))
+
+
+def saving_empty_optimizer(trainer: Trainer) -> AbstractContextManager[None]:
+    """For when its file is written in another way. Stock's method writes the scheduler's too."""
+
+    def save(stock: Callable[[str], None], output_dir: str) -> None:
+        with override(trainer.optimizer, "state_dict", dict):
+            stock(output_dir)
+
+    return around_step(trainer, "_save_optimizer_and_scheduler", save)
+
+
+def kept_evaluation_loaders(trainer: Trainer) -> list[str]:
+    """The names of those whose persistent workers are running."""
+    return list(getattr(trainer, "_eval_dataloaders", ()))
 
 
 def own_saving(trainer: Trainer, part: str) -> str | None:

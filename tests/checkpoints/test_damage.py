@@ -11,6 +11,7 @@ import torch
 import xxhash
 from safetensors.torch import load_file, save_file
 
+from optimum_gaudi import GaudiTrainer
 from optimum_gaudi.checkpoints import damage
 from optimum_gaudi.checkpoints.trees import load_tree, save_tree
 from optimum_gaudi.fp8.recipe import Recipe
@@ -102,6 +103,19 @@ def test_weights_that_on_save_saves_anew_are_accepted(job, tmp_path):
     run = job(max_steps=2).saving(tmp_path)
     first = trained(run, callbacks=[At("on_save", double)])
     assert torch.equal(trained(run, True).model.lm_head.weight, 2 * first.model.lm_head.weight)
+
+
+@pytest.mark.slow
+def test_a_file_of_the_scripts_own_that_on_save_rewrites_is_accepted(job, tmp_path):
+    class Own(GaudiTrainer):
+        def save_model(self, output_dir=None, _internal_call=False):
+            super().save_model(output_dir, _internal_call)
+            assert self.optimizer.state_dict()["state"]
+            torch.save(torch.zeros(3), f"{output_dir}/average.pt")
+
+    again = At("on_save", lambda folder, **_: torch.save(torch.ones(300), folder / "average.pt"))
+    trained(job(max_steps=2).saving(tmp_path), trainer_class=Own, callbacks=[again])
+    assert damage.verify(tmp_path / "checkpoint-2") is None
 
 
 def test_a_damaged_best_model_is_not_loaded(job, tmp_path):

@@ -58,6 +58,31 @@ def test_the_limit_spares_a_folder_that_is_no_checkpoint(job, tmp_path):
     assert sorted(os.listdir(tmp_path)) == ["checkpoint-1", "checkpoint-2", "checkpoint-4"]
 
 
+@pytest.mark.slow
+def test_a_users_file_stays_even_if_a_trainer_might_have_written_it(job, tmp_path):
+    merged = At("on_step_end", lambda folder, **_: put(folder, "model.safetensors"), 2)
+    train(job(lora=True, max_steps=2).saving(tmp_path), callbacks=[merged])
+    assert (tmp_path / "checkpoint-2/model.safetensors").read_text() == "mine"
+
+
+@pytest.mark.parametrize("async_save", [slow(False), slow(True)])
+def test_callbacks_find_the_folder_as_under_stock(job, tmp_path, async_save):
+    run, seen = job().saving(tmp_path, save_total_limit=1, async_save=async_save), []
+
+    class Looking(hf.TrainerCallback):
+        def on_save(self, args, state, control, **_):
+            seen.extend(path.parent.name for path in Path(args.output_dir).rglob("*l.safetensors"))
+
+        def on_epoch_end(self, args, state, control, **_):
+            Path(args.output_dir, f"checkpoint-{state.global_step}", "notes.txt").write_text("mine")
+
+        def on_train_end(self, *args, **_):
+            seen.append(len(train(run.but(max_steps=1, save_total_limit=None)).losses))
+
+    train(run, callbacks=[Looking()])
+    assert seen == ["checkpoint-2", "checkpoint-4", 1]
+
+
 def test_a_replaced_checkpoint_keeps_the_users_files_and_none_of_its_own(job, tmp_path):
     train(job(fp8=True, max_steps=2).saving(tmp_path))
     put(tmp_path, "checkpoint-2/notes.txt")

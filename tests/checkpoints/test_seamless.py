@@ -51,6 +51,16 @@ class Stream(torch.utils.data.IterableDataset):
         return iter(random.sample(self.rows, len(self.rows)))
 
 
+def rarely_changing(rows):
+    return collate(rows[:1] if random.random() < 1e-6 else rows)
+
+
+def with_a_column(rows):
+    """Of a batch with one row, that is a tensor with an odd stride."""
+    batch = collate(rows)
+    return batch | {"last": batch["input_ids"][:, -1], "none": torch.from_numpy(np.zeros((0, 4)))}
+
+
 def data(kind, count):
     plain = [{"input_ids": row["input_ids"]} for row in ROWS[:count]]
     train_dataset, collator = {
@@ -58,12 +68,15 @@ def data(kind, count):
         "masked": lambda: (plain, masking()),
         "seeded": lambda: (plain, masking(seed=7)),
         "augmented": lambda: (Augmented(ROWS[:count]), collate),
+        "subset": lambda: (torch.utils.data.Subset(Augmented(ROWS), range(count)), collate),
+        "rare": lambda: (ROWS[:count], rarely_changing),
+        "column": lambda: (ROWS[: count - 3], with_a_column),
         "stream": lambda: (Stream(plain), masking()),
     }[kind]()
     return {
         "train_dataset": train_dataset,
         "data_collator": collator,
-        "eval_dataset": (plain if collator is not collate else ROWS)[:6],
+        "eval_dataset": (plain if kind in ("masked", "seeded", "stream") else ROWS)[:6],
     }
 
 
@@ -90,6 +103,9 @@ EVALUATING = {"eval_strategy": "epoch"}
             for kind in ("plain", "masked", "seeded", "augmented", "stream")
             for options in (EVALUATING, ACCUMULATING, WORKERS, PERSISTENT)
         ),
+        slow("one", "plain", PERSISTENT | EVALUATING, range(1, 10)),
+        slow("one", "subset", {}, [3, 6]),
+        slow("one", "column", WORKERS, [4]),
         *(slow("one", "masked", GROUPED | options, range(1, 10)) for options in ({}, PERSISTENT)),
         *(
             slow(name, kind, options, [1, 3, 4, 6])
@@ -119,12 +135,12 @@ def test_the_unbroken_run_draws_as_stock_does(job, tmp_path, options):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("kind", ["plain", "masked"])
+@pytest.mark.parametrize("kind", ["plain", "masked", "rare"])
 def test_workers_make_earlier_batches_again_only_if_they_draw(job, tmp_path, caplog, kind):
     run = job(max_steps=32, **WORKERS)
     expected = trained(run.saving(tmp_path, save_steps=30), **data(kind, 200))
     assert_same_weights(trained(run, str(tmp_path / "checkpoint-30"), **data(kind, 200)), expected)
-    assert ("workers draw random numbers" in caplog.text) == (kind == "masked")
+    assert ("workers draw random numbers" in caplog.text) == (kind != "plain")
 
 
 @pytest.mark.slow
@@ -134,6 +150,60 @@ def test_a_stream_goes_on_in_its_pass_from_a_checkpoint_of_stock(job, tmp_path):
     expected = trained(run.saving(tmp_path, save_steps=5), stock=True, train_dataset=stream)
     forget_earlier_runs()
     assert_same_weights(trained(run, str(tmp_path / "checkpoint-5"), train_dataset=stream), expected, 1e-4)
+
+
+class Curriculum(hf.TrainerCallback):
+    """Draws each epoch's examples, raises the weight decay for it, and ends some epochs early."""
+
+    def __init__(self):
+        self.rows = ROWS[:22]
+
+    def on_epoch_begin(self, *args, optimizer, **_):
+        self.rows[:] = random.sample(ROWS, 22)
+        optimizer.param_groups[0]["weight_decay"] += 0.5
+
+    def on_log(self, args, state, control, **_):
+        control.should_epoch_stop = state.global_step == 6
+
+    def on_save(self, args, state, control, **_):
+        control.should_epoch_stop |= state.global_step == 8
+
+
+@pytest.mark.slow
+def test_callbacks_that_shape_the_epochs_act_once_for_each(job, tmp_path, monkeypatch):
+    def run_with_curriculum(folder, restart, *callbacks):
+        as_start_of_job(folder, restart, monkeypatch)
+        run, curriculum = job(max_steps=10).saving(tmp_path / folder, save_steps=1), Curriculum()
+        return trained(run, train_dataset=curriculum.rows, callbacks=[curriculum, *callbacks])
+
+    expected = run_with_curriculum("unbroken", 0)
+    for step in range(1, 10):
+        with pytest.raises(Crash):
+            run_with_curriculum(str(step), 0, At("on_step_begin", crash, step))
+        assert_same_weights(run_with_curriculum(str(step), 1), expected)
+
+
+class OwnStreams(GaudiTrainer):
+    def get_train_dataloader(self):
+        rows = ROWS[: 3 * (4 - self.args.process_index)]
+        return torch.utils.data.DataLoader(Stream(rows), 3, num_workers=1, collate_fn=collate)
+
+
+@pytest.mark.slow
+def test_ranks_whose_own_streams_end_in_different_batches_of_a_step(job, on_layout, tmp_path):
+    run = job(average_tokens_across_devices=False, **ACCUMULATING).saving(tmp_path)
+    expected = on_layout("ddp", train, run, trainer_class=OwnStreams)
+    resume = str(tmp_path / "checkpoint-2")
+    assert on_layout("ddp", train, run, trainer_class=OwnStreams, resume=resume, deadline=60) == expected
+
+
+@pytest.mark.slow
+def test_an_edited_step_wins_over_the_saved_place_in_the_data(job, tmp_path):
+    train(run := job(max_steps=8).saving(tmp_path, save_steps=8))
+    state = hf.TrainerState.load_from_json(path := str(tmp_path / "checkpoint-8/trainer_state.json"))
+    state.global_step = state.epoch = 0
+    state.save_to_json(path)
+    assert len(train(run, resume=True).losses) == 16
 
 
 def scored(run, stop=None, resume=None, stock=False, patience=9):
@@ -247,12 +317,22 @@ def test_a_restart_of_a_script_that_trains_twice(job, tmp_path, monkeypatch, cap
     as_start_of_job("ours", 0, monkeypatch)
     with pytest.raises(Crash):
         two_stages(run, tmp_path, [At("on_step_end", crash, 3)])
-    as_start_of_job("ours", 1, monkeypatch)
+    as_start_of_job("ours", 1, monkeypatch, past_first_run=True)
     assert_same_weights(two_stages(run, tmp_path), expected)
     assert [line.split("/")[-2:] for line in caplog.messages if "Resuming" in line] == [
         ["first", "checkpoint-4."],
         ["second", "checkpoint-2."],
     ]
+
+
+@pytest.mark.parametrize("second", [{"seed": 1}, slow({"train_dataset": ROWS[48:96]})])
+def test_a_restart_that_leaves_out_a_finished_run_does_not_resume_it(job, tmp_path, monkeypatch, caplog, second):
+    run = job(max_steps=2).saving(tmp_path)
+    as_start_of_job("ours", 0, monkeypatch)
+    trained(run, train_dataset=ROWS[:48])
+    as_start_of_job("ours", 1, monkeypatch, past_first_run=True)
+    trained(run.but(seed=second.get("seed", 42)), train_dataset=second.get("train_dataset", ROWS[:48]))
+    assert "Resuming" not in caplog.text
 
 
 @pytest.mark.slow

@@ -7,7 +7,7 @@ from optimum_gaudi.checkpoints import claim, export
 from optimum_gaudi.layouts.pieces import local
 from optimum_gaudi.layouts.tensor_parallel import SplitPiece
 from optimum_gaudi.loading import pretrained
-from optimum_gaudi.trainer import metrics, saves
+from optimum_gaudi.trainer import metrics, run_names
 
 # A trainer's state
 
@@ -78,8 +78,10 @@ def take_silent_jobs_for_dead_after(seconds, monkeypatch):
     monkeypatch.setattr(claim, "_DEAD_AFTER_SECONDS", seconds)
 
 
-def as_start_of_job(identity, restart, monkeypatch):
+def as_start_of_job(identity, restart, monkeypatch, past_first_run=False):
     """Make this process what a new rank of `gaudi-spawn --max_restarts` is."""
     monkeypatch.setenv("GAUDI_SPAWN_JOB", identity)
     monkeypatch.setenv("GAUDI_SPAWN_RESTART", str(restart))
-    monkeypatch.setattr(saves, "_runs", Counter())
+    if past_first_run:
+        monkeypatch.setenv("GAUDI_SPAWN_PAST_FIRST_RUN", "1")
+    monkeypatch.setattr(run_names, "_begun", Counter())
