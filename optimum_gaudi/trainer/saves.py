@@ -63,9 +63,9 @@ class Saves:
         """A callback that looks into the output folder finds it at rest, and one that trains on finds it free."""
         if event == "on_train_end":
             self.end()
-        elif self._pending and not self._pending.outcome.done():
-            names = [name for used in names_in_callbacks(trainer, event).values() for name in used]
-            if "output_dir" in names and (event == "on_save" or any("checkpoint" in name.lower() for name in names)):
+        elif event in ("on_save", "on_epoch_end") and self._pending:
+            used = names_in_callbacks(trainer, event).values()
+            if any("output_dir" in names for names in used):
                 self.join()
 
     def _claim(self, trainer: "GaudiTrainerMixin", folder: Path) -> Claim:

@@ -173,7 +173,7 @@ class Curriculum(hf.TrainerCallback):
 def test_callbacks_that_shape_the_epochs_act_once_for_each(job, tmp_path, monkeypatch):
     def run_with_curriculum(folder, restart, *callbacks):
         as_start_of_job(folder, restart, monkeypatch)
-        run, curriculum = job(max_steps=10).saving(tmp_path / folder, save_steps=1), Curriculum()
+        run, curriculum = job(max_steps=16).saving(tmp_path / folder, save_steps=1), Curriculum()
         return trained(run, train_dataset=curriculum.rows, callbacks=[curriculum, *callbacks])
 
     expected = run_with_curriculum("unbroken", 0)
