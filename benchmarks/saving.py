@@ -38,6 +38,7 @@ class Timed:
         if self.state.global_step == 0:
             return super().training_step(*positional, **keywords)
         time.sleep(self.idle_seconds * getattr(self.args, "async_save", False))
+        self.saving = False
         return torch.zeros(())
 
     def _maybe_log_save_evaluate(self, *positional, **keywords):
@@ -45,11 +46,11 @@ class Timed:
         if not self.control.should_save:
             return super()._maybe_log_save_evaluate(*positional, **keywords)
         if not self.stalls:
-            self.peak = self.before_saving = anonymous(os.getpid())
+            self.before_saving = anonymous(os.getpid())
         if self.args.should_save:
             self.make_room()
         torch.distributed.barrier()
-        start = time.perf_counter()
+        self.saving, start = True, time.perf_counter()
         super()._maybe_log_save_evaluate(*positional, **keywords)
         torch.distributed.barrier()  # the slowest rank counts
         self.stalls.append(time.perf_counter() - start)
@@ -65,8 +66,8 @@ class Timed:
 
     def watch_memory(self):
         while True:
-            now = anonymous(os.getpid())
-            self.peak = max(self.peak, now)
+            if self.saving:
+                self.peak = max(self.peak, anonymous(os.getpid()))
             time.sleep(0.002)
 
 
@@ -85,7 +86,7 @@ def train(results, environment, folder, layout, route, options):
     rows = [dict.fromkeys(("input_ids", "labels"), torch.arange(4))] * 1000
     trainer = type("TimedTrainer", (Timed, base), {})(model, args, train_dataset=rows)
     trainer.remove_callback(hf.PrinterCallback)
-    vars(trainer).update(stalls=[], peak=0, before_saving=0, size=0, idle_seconds=options.idle)
+    vars(trainer).update(stalls=[], saving=False, peak=0, before_saving=0, size=0, idle_seconds=options.idle)
     threading.Thread(target=trainer.watch_memory, daemon=True).start()
     trainer.train()
     # In fp32: the weights and AdamW's two moments. ZeRO-2 keeps whole weights beside its share of a second copy.
@@ -116,8 +117,8 @@ def measure(context, folder, *job):
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--layers", type=int, default=7, help="each adds 156 MiB to a checkpoint")
-    parser.add_argument("--saves", type=int, default=7)
-    parser.add_argument("--idle", type=float, default=5, help="seconds of a step, in which `async_save` can write")
+    parser.add_argument("--saves", type=int, default=5)
+    parser.add_argument("--idle", type=float, default=4, help="seconds of a step, in which `async_save` can write")
     parser.add_argument("--layouts", nargs="+", choices=LAYOUTS, default=list(LAYOUTS))
     options = parser.parse_args()
     context = multiprocessing.get_context("forkserver")
@@ -139,7 +140,6 @@ def main():
                 f"| {stall:.2f} s | {ratios['async']:.2f} | {stalls[0]:.2f} s | {memory:.2f} |",
                 flush=True,
             )
-            print({route: [round(s, 2) for s in run[0]] for route, run in runs.items()}, flush=True)  # DEBUG
     return 0 if held else 1
 
 

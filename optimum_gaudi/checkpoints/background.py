@@ -5,7 +5,7 @@ import mmap
 import threading
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
-from concurrent.futures import Future
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from typing import TypeVar
 
@@ -16,6 +16,7 @@ from .. import ranks
 
 T = TypeVar("T")
 Action = Callable[[], object]
+_COPYING_THREADS = 4
 _SMALL = 1 << 16  # bytes; not worth a buffer
 
 
@@ -35,16 +36,23 @@ class Snapshots:
             self._free[len(buffer)].append(buffer)
         self._used, self.writes, self.weights = [], [], {}
 
-    def tensor(self, tensor: torch.Tensor) -> torch.Tensor:
-        if tensor.nbytes < _SMALL:
-            return tensor.detach().to("cpu", copy=True).contiguous()
-        self._used.append(free.pop() if (free := self._free[tensor.nbytes]) else _new_buffer(tensor.nbytes))
-        return self._used[-1].view(tensor.dtype).view(tensor.shape).copy_(tensor.detach())
-
     def tree(self, tree: T, copied: Mapping[int, torch.Tensor] = {}) -> T:
         """A deep copy. A tensor that is in it twice, as a tied weight is, stays one. `copied` has copies by `id`."""
-        tensors = {id(tensor): tensor for tensor in _plain_tensors(tree) if id(tensor) not in copied}
-        return copy.deepcopy(tree, {**copied, **{key: self.tensor(tensor) for key, tensor in tensors.items()}})
+        sources = {id(tensor): tensor.detach() for tensor in _plain_tensors(tree) if id(tensor) not in copied}
+        targets = {key: self._empty_like(source) for key, source in sources.items()}
+        with ThreadPoolExecutor(_COPYING_THREADS) as threads:  # under a launcher, torch has one thread only
+            on_host = all(source.is_cpu for source in sources.values())
+            list((threads.map if on_host else map)(torch.Tensor.copy_, targets.values(), sources.values()))
+        return copy.deepcopy(tree, {**copied, **targets})
+
+    def tensor(self, tensor: torch.Tensor) -> torch.Tensor:
+        return self._empty_like(tensor).copy_(tensor.detach())
+
+    def _empty_like(self, tensor: torch.Tensor) -> torch.Tensor:
+        if tensor.nbytes < _SMALL:
+            return torch.empty(tensor.shape, dtype=tensor.dtype)
+        self._used.append(free.pop() if (free := self._free[tensor.nbytes]) else _new_buffer(tensor.nbytes))
+        return self._used[-1].view(tensor.dtype).view(tensor.shape)
 
 
 def _new_buffer(size: int) -> torch.Tensor:

@@ -2,6 +2,8 @@
 
 import hashlib
 import json
+import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -26,6 +28,20 @@ def checksum(path: Path) -> str:
 
 def describe(path: Path) -> Entry:
     return Entry(path.stat().st_size, checksum(path))
+
+
+def describe_growing(path: Path, is_complete: Callable[[], bool]) -> Entry:
+    """Reads along with a writer that only appends, so that the checksum is ready when the file is."""
+    digest = xxhash.xxh3_128()
+    while not (path.exists() or is_complete()):
+        time.sleep(0.005)
+    with path.open("rb", buffering=0) as file:
+        while True:
+            complete = is_complete()
+            hashlib.file_digest(file, lambda: digest)
+            if complete:
+                return Entry(file.tell(), digest.hexdigest())
+            time.sleep(0.005)
 
 
 def files_in(folder: Path) -> dict[str, Path]:

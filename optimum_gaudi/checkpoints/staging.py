@@ -3,7 +3,7 @@
 import os
 import re
 import shutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -11,7 +11,7 @@ from pathlib import Path
 from .. import ranks
 from .claim import Claim
 from .folders import RETIRED, STAGING, TRAINERS_FILE, TRASH, checkpoints_in, publish, surplus
-from .manifest import MANIFEST, STATE, Entry, describe, files_in, read_manifest, write_manifest
+from .manifest import MANIFEST, STATE, Entry, describe, describe_growing, files_in, read_manifest, write_manifest
 
 _WRITER = re.compile(r"(?:rank[-_]|_state_)(\d+)")  # ours, stock's and DeepSpeed's names for one rank's file
 Stamp = tuple[int, int, int]  # a file's inode, size and time of change
@@ -53,6 +53,19 @@ class Staging:
                 shutil.rmtree(self.root, ignore_errors=True)
                 self.folder.mkdir(parents=True)
                 (self.root / "open").touch()
+
+    @contextmanager
+    def writing_meanwhile(self, name: str, append: Callable[[Path], object]) -> Iterator[None]:
+        """A thread fills this file during the block, and it replaces any that the block writes by that name."""
+        path = self.root / name
+        with ThreadPoolExecutor(2) as threads:
+            written = threads.submit(append, path)
+            entry = threads.submit(describe_growing, path, written.done)
+            yield
+        written.result()
+        (self.folder / name).unlink(missing_ok=True)  # ext4 starts to flush a file that replaces another
+        path.rename(self.folder / name)
+        self._entries[name, _stamps(self.folder)[name]] = entry
 
     def start_checksums(self) -> dict[str, Future[Entry]]:
         """Of this rank's files so far. One that changes later is read again."""

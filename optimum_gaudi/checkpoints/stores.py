@@ -5,7 +5,6 @@ Where a method takes `stock`, that is stock Trainer's own way. A store calls it 
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
@@ -26,6 +25,7 @@ from ..structure import has_adapters
 from .background import Action, Snapshots
 from .manifest import read_manifest
 from .optimizer import SETTINGS, gather_optimizer, load_optimizer
+from .staging import Staging
 from .weights import load_extra_weights, load_weights, save_extra_weights, weight_files
 
 OPTIMIZER, SCHEDULER = "optimizer.pt", "scheduler.pt"
@@ -59,7 +59,7 @@ class Store(ABC):
         With `later`, the large files are left to its writes.
         """
 
-    def writing_ahead(self, optimizer: Optimizer, folder: Path, emptied: Span) -> Span:
+    def writing_ahead(self, optimizer: Optimizer, staging: Staging, emptied: Span) -> Span:
         """Spans a save that blocks, on a leader. A store may write the optimizer while stock writes the model.
 
         Within `emptied`, stock writes an empty one.
@@ -104,15 +104,10 @@ class WholeStore(Store):
             later.writes.append(partial(torch.save, later.tree(on_device()), folder / OPTIMIZER))
 
     @contextmanager
-    def writing_ahead(self, optimizer: Optimizer, folder: Path, emptied: Span) -> Iterator[None]:
-        with ThreadPoolExecutor(1) as thread:
-            written = thread.submit(
-                torch.save, send_to_device(optimizer.state_dict(), "cpu"), folder.parent / OPTIMIZER
-            )
-            with emptied:
-                yield
-        written.result()
-        (folder.parent / OPTIMIZER).replace(folder / OPTIMIZER)
+    def writing_ahead(self, optimizer: Optimizer, staging: Staging, emptied: Span) -> Iterator[None]:
+        write = partial(torch.save, send_to_device(optimizer.state_dict(), "cpu"))  # it never seeks
+        with staging.writing_meanwhile(OPTIMIZER, write), emptied:
+            yield
 
     def load_model(self, model: nn.Module, folder: Path, stock: Action) -> None:
         # Stock's loading, as of transformers 5.27, skips the weights that `save_pretrained` renames.

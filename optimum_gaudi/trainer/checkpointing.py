@@ -49,7 +49,7 @@ class Checkpointer:
         # The unbroken run would have no such checkpoint, so it cannot be the best one.
         unscheduled = bool(run and run.postponed and not run.postponed.save)
         with ranks.together("saving a checkpoint"):
-            with upstream.saving_into(trainer, staging.root, staging.start_checksums), self._ahead(staging.folder):
+            with upstream.saving_into(trainer, staging.root, staging.start_checksums), self._ahead(staging):
                 stock()
             if state.best_global_step:  # stock looked for it in the staging folder
                 best = staging.final.with_name(f"checkpoint-{state.best_global_step}")
@@ -67,13 +67,13 @@ class Checkpointer:
         optional = {"run": runtime.saves.run, "unscheduled": unscheduled, _READS: any(verdicts) and verdicts}
         return facts | {key: value for key, value in optional.items() if value}
 
-    def _ahead(self, folder: Path) -> AbstractContextManager[None]:
+    def _ahead(self, staging: Staging) -> AbstractContextManager[None]:
         """Writing the optimizer beside the model makes up for the time that checksums take."""
         optimizer, writes = self.trainer.optimizer, self.args.should_save and not self.args.save_only_model
         own = any(upstream.own_saving(self.trainer, part) for part in ("model", "optimizer", "checkpoint"))
         if optimizer is None or not writes or own or self.runtime.saves.later:
             return nullcontext()
-        return self.store.writing_ahead(optimizer, folder, upstream.saving_empty_optimizer(self.trainer))
+        return self.store.writing_ahead(optimizer, staging, upstream.saving_empty_optimizer(self.trainer))
 
     def save_model(self, output_dir: str | None, upload: bool, write: Callable[..., None], stock: Action) -> None:
         """`write` is stock's step from a state dict to files."""

@@ -71,7 +71,6 @@ def run_through(faults, run, folder, options):
     ],
 )
 def test_two_hundred_faults(job, tmp_path, starter, count, async_save):
-    count = int(os.environ.get("FAULTS", count))  # DEBUG
     faults = draw_faults(f"{starter} {async_save}", count)
     run = job(fsdp=True, fp8=True, config={"attention_dropout": 0.1}, max_steps=count * STEPS_PER_FAULT + 20)
     on_ranks(2, train, run, save=tmp_path / "unbroken", deadline=900)

@@ -141,6 +141,12 @@ def test_adalora_refuses_what_it_cannot_do(run, flags, message):
         run("--train_file", TRAIN, "--do_train", "--peft_type", "adalora", *flags)
 
 
+def test_adalora_refuses_a_job_that_may_restart(run, monkeypatch):
+    monkeypatch.setenv("GAUDI_SPAWN_RESTART", "0")
+    with pytest.raises(SystemExit, match="cannot be used with --max_restarts"):
+        run("--train_file", TRAIN, "--do_train", "--peft_type", "adalora")
+
+
 CHAT = [("system", "Be brief."), ("user", "Say hi"), ("Assistant", " hi "), ("user", "hi?"), ("assistant", "Olé")]
 TEMPLATES = {
     "plain": "{% for m in messages %}<{{ m.role }}>{{ m.content | trim }}</s>\n{% endfor %}",
