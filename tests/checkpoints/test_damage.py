@@ -89,6 +89,7 @@ def test_edited_text_and_removed_extras_are_accepted_with_one_line(unbroken, sav
     assert f"Resuming from {saved[1]}" in caplog.text
 
 
+@pytest.mark.slow
 def test_an_edited_checkpoint_is_not_the_first_to_go(saved):
     replace('"llama"', '"llama", "note": "mine"')(saved[1] / "config.json")
     trained(saved[0].but(save_total_limit=2), True)

@@ -63,7 +63,7 @@ def _train_until(job, victim=None, stage=None):
 
 
 @pytest.mark.host
-@pytest.mark.parametrize(("who", "stride"), [("rank 0", 19), slow("rank 0", 1), slow("rank 1", 1), slow("all", 1)])
+@pytest.mark.parametrize(("who", "stride"), [("rank 0", 41), slow("rank 0", 1), slow("rank 1", 1), slow("all", 1)])
 def test_a_kill_at_each_stage_of_a_save(job, on_layout, tmp_path, who, stride):
     run = job(fsdp=True, fp8=True, config={"attention_dropout": 0.1})
     victim = int(who == "rank 1")

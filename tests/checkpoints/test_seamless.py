@@ -95,7 +95,7 @@ EVALUATING = {"eval_strategy": "epoch"}
 @pytest.mark.parametrize(
     ("name", "kind", "options", "steps"),
     [
-        sim("one", "masked", {}, [1, 5]),
+        sim("one", "masked", {}, [5]),
         ("one", "masked", WORKERS, [5]),
         ("one", "stream", {}, [6]),
         *(
@@ -231,7 +231,8 @@ BY_STEPS = {"eval_strategy": "steps", "eval_steps": 2}
 @pytest.mark.parametrize(
     ("options", "patience", "stops"),
     [
-        (BY_STEPS, 9, [4, 9]),
+        (BY_STEPS, 9, [4]),
+        slow(BY_STEPS, 9, range(1, 10)),
         slow(BY_STEPS, 2, range(1, 9)),
         slow(BY_STEPS | {"save_total_limit": 1, "async_save": True}, 9, range(1, 10)),
         slow(BY_STEPS | {"eval_steps": 1}, 9, range(1, 10)),
