@@ -1,10 +1,12 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
+PIP = $(BIN)/python -m pip
 READY = $(VENV)/.ready
 export PATH := $(abspath $(BIN)):$(PATH)
 
-# On a Gaudi machine the environment sees the system's packages, so Intel's torch stays in use.
+# On a Gaudi machine the environment sees the system's packages, so Intel's torch stays in use. That includes pip,
+# as Intel's images may lack ensurepip. A package that the system already has gets no command in $(BIN).
 GAUDI = $(shell $(PYTHON) -c "import importlib.util as u; print('yes' if u.find_spec('habana_frameworks') else '')")
 TORCH ?= torch==2.13.0
 
@@ -13,9 +15,9 @@ TORCH ?= torch==2.13.0
 setup: $(READY)
 
 $(READY): pyproject.toml
-	$(PYTHON) -m venv $(if $(GAUDI),--system-site-packages) $(VENV)
-	$(if $(GAUDI),,$(BIN)/pip install --quiet "$(TORCH)")
-	$(BIN)/pip install --quiet --editable ".[dev]"
+	$(PYTHON) -m venv $(if $(GAUDI),--system-site-packages --without-pip) $(VENV)
+	$(if $(GAUDI),,$(PIP) install --quiet "$(TORCH)")
+	$(PIP) install --quiet --editable ".[$(if $(GAUDI),dev-gaudi,dev)]"
 	touch $@
 
 demo: $(READY)
@@ -31,14 +33,14 @@ test: $(READY)
 	$(BIN)/pytest --numprocesses 2 --durations=20 --device sim
 
 test-slow: $(READY)
-	$(BIN)/pip install --quiet --no-deps --requirement tests/optimizers.txt
+	$(PIP) install --quiet --no-deps --requirement tests/optimizers.txt
 	$(BIN)/pytest --numprocesses 2 --durations=20 -m slow --device cpu
 	$(BIN)/pytest --numprocesses 2 --durations=20 -m slow --device sim
 
 test-hpu: $(READY)
-	$(BIN)/pytest --device hpu
-	$(BIN)/pytest -m slow --device hpu --ignore tests/regression
-	$(BIN)/pytest -m slow --device hpu tests/regression
+	$(BIN)/python -m pytest --device hpu
+	$(BIN)/python -m pytest -m slow --device hpu --ignore tests/regression
+	$(BIN)/python -m pytest -m slow --device hpu tests/regression
 
 # COMMANDS: a JSON list of optimum-habana's documented commands; tests/settings/test_documented_commands.py has the form.
 test-commands: $(READY)
@@ -53,7 +55,7 @@ sweep: $(READY)
 # DATA: a JSON Lines file with instruction, input and output. Without it the benchmark makes its own rows.
 # WORKERS: how many routes run at a time. Each needs a core and up to 10 GB.
 bench: $(READY)
-	$(BIN)/pip install --quiet matplotlib
+	$(PIP) install --quiet matplotlib
 	$(BIN)/python benchmarks/work.py $(DATA) $(if $(WORKERS),--workers $(WORKERS)) --chart out/work.svg
 
 # The quick tests, with their ranks and subprocesses: these variables make every Python process measure itself.
@@ -67,12 +69,12 @@ coverage: $(READY)
 
 coverage-hpu: $(READY)
 	$(BIN)/pytest --device sim tests/devices tests/settings/test_gaudi_config.py --cov=optimum_gaudi --cov-report=
-	$(BIN)/coverage report --fail-under=95 --include='*/devices/hpu.py,*/devices/hpu_[ak]*,*/fp8/transformer_engine.py'
+	$(BIN)/coverage report --fail-under=95 --include='*/devices/hpu*.py,*/fp8/attention.py,*/fp8/transformer_engine.py'
 
 # torch_xla is tied to its torch, so it gets an environment of its own (about 7 GB). That also tests torch 2.9.
 .venv-xla/.ready: pyproject.toml
 	$(PYTHON) -m venv .venv-xla
-	.venv-xla/bin/pip install --quiet torch==2.9.0 torch-xla==2.9.0 pytest pytest-xdist --editable ".[examples]"
+	.venv-xla/bin/python -m pip install --quiet torch==2.9.0 torch-xla==2.9.0 pytest pytest-xdist --editable ".[examples]"
 	touch $@
 
 test-xla: .venv-xla/.ready
@@ -81,6 +83,6 @@ test-xla: .venv-xla/.ready
 
 # The lowest versions that pyproject.toml admits, laid over the environment.
 test-lowest: $(READY)
-	$(BIN)/pip install --quiet --upgrade --no-deps --target $(VENV)/lowest \
+	$(PIP) install --quiet --upgrade --no-deps --target $(VENV)/lowest \
 		$$(grep -oE '(transformers|accelerate|peft)>=[0-9.]+' pyproject.toml | sed 's/>=/==/')
 	PYTHONPATH=$(abspath $(VENV))/lowest $(BIN)/pytest --numprocesses 2

@@ -3,6 +3,7 @@
 import gc
 import os
 import sys
+import tempfile
 from pathlib import Path
 
 import pytest
@@ -48,11 +49,21 @@ def pytest_configure(config):
                 raise pytest.UsageError(f"The simulated HPU must run in CI: {config.unavailable}")
             return
         os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [SIMULATOR, os.environ.get("PYTHONPATH")]))
+        machine = tempfile.TemporaryDirectory(prefix="hpusim-")  # so that no two pytest processes share cards
+        config.add_cleanup(machine.cleanup)
+        os.environ["HPUSIM_MACHINE"] = machine.name
     from transformers.utils import is_torch_hpu_available
 
     if is_torch_hpu_available() != (device != "cpu"):
         found = "an" if is_torch_hpu_available() else "no"
         raise pytest.UsageError(f"--device {device} does not fit this environment, which has {found} HPU.")
+    if config.getoption("numprocesses", None):  # this process only hands tests to xdist's workers
+        if device == "hpu":
+            raise pytest.UsageError("With --device hpu, workers would ask for the same cards. Drop --numprocesses.")
+    elif device != "cpu":
+        from tests.support.cards import keep_one_card
+
+        keep_one_card()
 
 
 def pytest_collection_finish():

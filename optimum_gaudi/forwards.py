@@ -63,9 +63,8 @@ def replaced_forward(module: nn.Module) -> Forward | None:
 
 
 def wrap_forward(module: nn.Module, wrap: Callable[[Forward], Forward]) -> None:
-    """For `torch.compile`: the present `forward`, passed through a decorator."""
-    function = getattr(module.forward, "__func__", None)
-    vars(module)["forward"] = MethodType(wrap(function), module) if function else wrap(module.forward)
+    """The `forward` of the module's class, passed through a decorator."""
+    vars(module)["forward"] = MethodType(wrap(type(module).forward), module)
 
 
 def temporary_forward(module: nn.Module, forward: Forward) -> AbstractContextManager[None]:

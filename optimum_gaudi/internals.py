@@ -7,6 +7,7 @@ import inspect
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from functools import cache, partial
+from importlib import import_module
 from importlib.machinery import SourceFileLoader
 from importlib.metadata import version
 from pkgutil import resolve_name
@@ -50,6 +51,8 @@ NAMES = {
     "torch.nn.parallel.distributed": "_ddp_params_and_buffers_to_ignore",
     "transformers.core_model_loading": "_weight_conversions",
     "transformers.distributed.fsdp": "_is_fsdp_managed_module",
+    "transformers.configuration_utils": "_experts_implementation _experts_implementation_internal",
+    "transformers.integrations.moe": "_apply_gate _is_expert_parallel",
     "transformers.integrations.hub_kernels": "_kernels_device",
     "transformers.modeling_utils": """_attn_implementation _can_set_attn_implementation
         _gradient_checkpointing_func _keys_to_ignore_on_save _loss_function _supports_sdpa""",
@@ -107,6 +110,16 @@ def default_store() -> dist.Store:
 
 def dynamo_settings(settings: Mapping[str, object]) -> AbstractContextManager[object]:
     return torch._dynamo.config.patch(dict(settings))
+
+
+def compiling_backward_at_once() -> AbstractContextManager[object]:
+    """Otherwise a backward graph is compiled in the middle of the backward pass, where a failure ends the run.
+
+    It is not known yet whether that pass will keep its graph, so it must not reuse the saved tensors' memory.
+    """
+    config = import_module("torch._functorch.config")
+    settings = {"force_non_lazy_backward_lowering": True, "donated_buffer": False}  # torch 2.9 lacks the first
+    return config.patch({name: value for name, value in settings.items() if hasattr(config, name)})
 
 
 def submodules(module: nn.Module) -> dict[str, nn.Module | None]:
@@ -286,6 +299,29 @@ def can_switch_to_sdpa(model: PreTrainedModel) -> bool:
     return model._can_set_attn_implementation() and model._supports_sdpa
 
 
+def experts_name(experts: nn.Module) -> str:
+    return str(vars(experts)["config"]._experts_implementation)
+
+
+def set_experts_name(experts: nn.Module, name: str) -> None:
+    """For all the experts that share its config, and no others."""
+    vars(experts)["config"]._experts_implementation_internal = name
+
+
+def is_expert_parallel(experts: nn.Module) -> bool:
+    return vars(experts).get("_is_expert_parallel", False)
+
+
+def activate(experts: nn.Module, projected: torch.Tensor) -> torch.Tensor:
+    """What an expert does between its two projections."""
+    return getattr(experts, "_apply_gate" if experts.has_gate else "act_fn")(projected)
+
+
+def post_expert_norm(experts: nn.Module) -> Callable[[torch.Tensor, torch.Tensor], torch.Tensor] | None:
+    """It takes the experts' outputs, and for each row the expert that made it."""
+    return cast(None, experts._apply_post_expert_norm) if vars(experts).get("has_post_expert_norm") else None
+
+
 def weight_conversions(model: nn.Module | None) -> list[object] | None:
     """How `from_pretrained` renamed and fused the file's tensors. None for a model that it did not load."""
     return getattr(model, "_weight_conversions", None)
@@ -313,6 +349,11 @@ def replace_checkpointing(model: nn.Module, replace: Callable[[Checkpoint], Chec
     for attributes in map(vars, model.modules()):
         if (current := attributes.get("_gradient_checkpointing_func")) is not None:
             attributes["_gradient_checkpointing_func"] = replace(current)
+
+
+def around_checkpointing(layer: nn.Module, around: Checkpoint) -> AbstractContextManager[None]:
+    """For a while, the layer calls `around` in place of its checkpoint function, which comes before the arguments."""
+    return override(layer, "_gradient_checkpointing_func", partial(around, vars(layer)["_gradient_checkpointing_func"]))
 
 
 def disable_hub_kernels(model: nn.Module) -> None:

@@ -14,6 +14,10 @@ def warn_rank_zero(message: str) -> None:
         logger.warning("[optimum_gaudi] %s", message)
 
 
+def in_one_line(error: BaseException) -> str:
+    return f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0][:200]}"
+
+
 def did_you_mean(word: str, known: Iterable[str]) -> str:
     """A question that names the known word nearest to a mistyped one. Empty if none is near."""
     return "".join(f"Did you mean '{guess}'?" for guess in get_close_matches(word, list(known), n=1))

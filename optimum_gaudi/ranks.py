@@ -66,12 +66,12 @@ def export_mpi_variables() -> None:
         return
     for name, value in variables.items():
         os.environ.setdefault(name, value)
-    if "MASTER_ADDR" not in os.environ and os.environ["LOCAL_WORLD_SIZE"] != os.environ["WORLD_SIZE"]:
+    address = os.environ.setdefault("MASTER_ADDR", "127.0.0.1")  # Intel's bridge has set a missing one to localhost
+    if mpi.is_loopback(address) and os.environ["LOCAL_WORLD_SIZE"] != os.environ["WORLD_SIZE"]:
         raise RuntimeError(
-            "mpirun started ranks on several nodes, but MASTER_ADDR is not set, so they cannot find each other. "
-            "Add: -x MASTER_ADDR=<the first node's address>"
+            f"mpirun started ranks on several nodes, but MASTER_ADDR is not set or is a loopback address ({address}), "
+            "so they cannot find each other. Add: -x MASTER_ADDR=<the first node's address>"
         )
-    os.environ.setdefault("MASTER_ADDR", "127.0.0.1")
     os.environ.setdefault("MASTER_PORT", "29500")
 
 
@@ -163,3 +163,26 @@ def together(label: str) -> Iterator[None]:
         share_failure(error)
         raise
     all_gather_json(label, None)
+
+
+class Notice:
+    """A text that any rank may post at any time, and that the others find without waiting.
+
+    All ranks must make their notices in the same order.
+    """
+
+    _numbers = count()
+
+    def __init__(self) -> None:
+        self._key = f"optimum_gaudi/notice/{next(self._numbers)}"
+        self._text: str | None = None
+
+    def post(self, text: str) -> None:
+        self._text = self._text or text
+        if world_size() > 1:
+            default_store().set(self._key, self._text)
+
+    def read(self) -> str | None:
+        if self._text is None and world_size() > 1 and default_store().check([self._key]):
+            self._text = default_store().get(self._key).decode()
+        return self._text

@@ -68,6 +68,11 @@ def adapter_modules(model: nn.Module) -> set[nn.Module]:
     }
 
 
+def adapts_parameters(module: nn.Module) -> bool:
+    """Whether PEFT adds an adapter to some weight inside, such as a stack of experts, for the length of each call."""
+    return any("parameter_name" in vars(inner) and base_layer(inner) is not inner for inner in module.modules())
+
+
 def find_blocks(model: nn.Module) -> list[nn.Module]:
     """The repeated units of a model, such as its decoder layers, in order. None contains another."""
     return list(dict.fromkeys(_blocks_under(model)))

@@ -41,7 +41,7 @@ class GaudiArgumentsMixin(_Arguments):
 
     use_habana: bool | None = switch("Run on the HPU. By default it is used if there is one. `use_cpu` wins.")
     gaudi_config_name: str | None = option(None, "A gaudi_config.json: its path, folder or name on the Hub.")
-    fp8: bool = option(False, "Train the model's linear layers in FP8.")
+    fp8: bool = option(False, "Train the model's linear layers and experts in FP8.")
     fp8_config: dict[str, Any] | str | None = option(None, "FP8 recipe fields and modules to leave out: dict or JSON.")
     tensor_parallel_size: int = option(1, "With fsdp, the ranks that share each layer's matrix products.")
     context_parallel_size: int = option(1, "With fsdp, the ranks that share one sequence. CUDA only.")
@@ -62,15 +62,18 @@ class GaudiArgumentsMixin(_Arguments):
     disable_tensor_cache_hpu_graphs: bool = option(False, "Do not keep the inner tensors of HPU graphs.")
     non_blocking_data_copy: bool = option(False, "Copy training batches to the device without waiting.")
 
-    use_fused_kernels: bool = option(True, "Use Intel's fused attention, RMSNorm, AdamW and clipping where they fit.")
+    use_fused_kernels: bool = option(True, "Use Intel's fused kernels where they fit.")
     attn_implementation: str | None = option(None, "gaudi_fused_sdpa, sdpa or eager. By default FusedSDPA on an HPU.")
     flash_attention_causal_mask: bool = option(False, "Use FusedSDPA's causal mode for right-padded batches too.")
     flash_attention_recompute: bool | None = switch("Recompute attention in backward. On by default.")
     flash_attention_fast_softmax: bool = option(False, "Use FusedSDPA's faster, less exact softmax.")
     flash_attention_fp8: bool = option(False, "With fp8, run attention in FP8 too. Needs a Gaudi3.")
-    minimize_memory: bool = option(False, "With fp8, cast weights again in backward instead of keeping a copy.")
+    minimize_memory: bool = option(
+        False, "With fp8, keep no FP8 copy of the weights. Always so where they are sharded."
+    )
     sdp_on_bf16: bool = option(False, "Let torch's unfused attention sum in bf16.")
 
+    torch_compile: bool | None = switch("Compile the model's blocks. By default on for an HPU in eager mode.")  # type: ignore[assignment]
     use_regional_compilation: bool | None = switch("With torch_compile, compile block by block. On by default.")
     compile_dynamic: bool | None = switch("Compile for dynamic shapes. Off by default.")
     compile_from_sec_iteration: bool = option(False, "Run the first step uncompiled.")
@@ -111,7 +114,7 @@ class GaudiArgumentsMixin(_Arguments):
 
 @dataclass
 class GaudiTrainingArguments(GaudiArgumentsMixin, TrainingArguments):
-    """`TrainingArguments` with the fields of `GaudiArgumentsMixin`. Stock's fields keep their order and defaults."""
+    """`TrainingArguments` with the fields of `GaudiArgumentsMixin`. Stock's fields keep their order."""
 
 
 @dataclass

@@ -1,6 +1,11 @@
+import logging
 from contextlib import closing
 
 import pytest
+import torch  # noqa: F401  (sets the logger up)
+
+# pytest gives a handler to each logger that does not propagate, and with one, torch.compile writes a long trace.
+logging.getLogger("torch.__trace").propagate = True
 
 
 @pytest.fixture(scope="session")

@@ -1,6 +1,7 @@
 """The package as a user gets it: installed outside the checkout."""
 
 import os
+import re
 import subprocess
 import sys
 import tomllib
@@ -53,3 +54,40 @@ def test_two_ranks_with_fp8_and_fsdp_from_an_install(job, tmp_path, source):
     assert done.stdout.count(f"{site}/optimum_gaudi/__init__.py learned") == 2
     assert "FSDP2 over 2 ranks" in done.stderr
     assert "14 layers converted" in done.stderr
+
+
+def _brought_by(extra):
+    extras = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]
+    for item in map(Requirement, extras[extra]):
+        yield item.name
+        for inner in item.extras if item.name == "optimum-gaudi" else ():
+            yield from _brought_by(inner)
+
+
+@pytest.mark.parametrize("gaudi", ["", "yes"])
+def test_setup_on_gaudi_needs_no_ensurepip_and_brings_no_deepspeed(tmp_path, gaudi):
+    targets = ("setup", "test-slow", "test-lowest", "test-xla", "bench")
+    plan = run("make", "--dry-run", "--always-make", *targets, f"GAUDI={gaudi}", f"VENV={tmp_path}", cwd=ROOT).stdout
+    assert ("--without-pip" in plan) == bool(gaudi) and "bin/pip" not in plan
+    brought = set(_brought_by(re.search(r'--editable "\.\[(.+)\]"', plan)[1]))
+    assert {"pytest", "peft"} < brought and ("deepspeed" in brought) != bool(gaudi)
+
+
+UNDER_TCMALLOC = """
+import ctypes, psutil, torch
+from optimum_gaudi.loading.host_memory import releasing_freed_memory
+before = psutil.Process().memory_info().rss
+with releasing_freed_memory():
+    blocks = [torch.ones(1 << 20) for _ in range(50)]
+    del blocks
+print(hasattr(ctypes.CDLL(None), "tc_malloc"), (psutil.Process().memory_info().rss - before) >> 20)
+"""
+
+
+@pytest.mark.slow
+def test_freed_memory_is_released_under_the_allocator_of_intels_image():
+    environment = os.environ | {"LD_PRELOAD": "libtcmalloc_minimal.so.4"}
+    loaded, kept_mib = run(sys.executable, "-c", UNDER_TCMALLOC, cwd=ROOT, env=environment).stdout.split()
+    if loaded != "True":
+        pytest.skip("tcmalloc is not installed (Debian: libtcmalloc-minimal4)")
+    assert int(kept_mib) < 20  # of 200

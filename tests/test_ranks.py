@@ -1,5 +1,6 @@
 """Ranks that reach different calls get an error that names both, instead of each other's values."""
 
+import os
 import time
 
 import pytest
@@ -42,3 +43,17 @@ def _save_on_one_rank_only(job):
 def test_a_script_that_saves_on_one_rank_is_told(job):
     for error in on_ranks(2, _save_on_one_rank_only, job(fsdp=True)):
         assert "'save_model'" in error and "'preparing the model'" in error
+
+
+@pytest.mark.parametrize("address", [None, "localhost", "127.0.1.1", "a.invalid"])
+@pytest.mark.parametrize("nodes", [1, 2])
+def test_mpirun_on_several_nodes_needs_an_address_that_they_can_reach(monkeypatch, nodes, address):
+    for name, value in {"SIZE": 2 * nodes, "RANK": 0, "LOCAL_RANK": 0, "LOCAL_SIZE": 2}.items():
+        monkeypatch.setenv(f"OMPI_COMM_WORLD_{name}", str(value))
+    monkeypatch.setenv("MASTER_ADDR", address) if address else monkeypatch.delenv("MASTER_ADDR", raising=False)
+    if nodes > 1 and address != "a.invalid":
+        with pytest.raises(RuntimeError, match="-x MASTER_ADDR="):
+            ranks.export_mpi_variables()
+    else:
+        ranks.export_mpi_variables()
+        assert os.environ["MASTER_ADDR"] == (address or "127.0.0.1")

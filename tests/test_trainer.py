@@ -146,7 +146,8 @@ def test_rates(job, tmp_path, monkeypatch, caplog, args, resume, steps, seconds)
 
 def test_stock_defaults_are_kept():
     ours = {field.name: field.default for field in fields(GaudiTrainingArguments)}
-    assert all(ours[field.name] == field.default for field in fields(hf.TrainingArguments))
+    changed = [field.name for field in fields(hf.TrainingArguments) if ours[field.name] != field.default]
+    assert changed == ["torch_compile"] and ours["torch_compile"] is None  # so that False can be told from unset
 
 
 def test_command_line(tmp_path):
@@ -211,7 +212,7 @@ def test_copies_of_a_trained_model_stand_alone(job, tmp_path, args):
 
 
 def test_a_trainer_keeps_its_fp8_after_another_has_used_the_model(job, tmp_path):
-    first = job(fp8=True, max_steps=2).saving(tmp_path).trainer()
+    first = job(fp8=True, fp8_config={"interval": 1}, max_steps=2).saving(tmp_path).trainer()
     first.train()
     before = fp8_state(tmp_path / "checkpoint-2")
     job(fp8=True, max_steps=1).trainer(model=first.model).train()

@@ -91,7 +91,9 @@ def foreign_private_names():
     """Each private attribute that the package reads but does not define, with the files that read it."""
     trees = {path.relative_to(PACKAGE).as_posix(): ast.parse(path.read_text()) for path in PACKAGE.rglob("*.py")}
     nodes = [(file, node) for file, tree in trees.items() for node in ast.walk(tree)]
-    ours = {"_stand_in", "_placeholder_guard", "_loaded_for_sharding", "_incomplete", "_replace"}
+    ours = {"_stand_in", "_placeholder_guard", "_loaded_for_sharding", "_incomplete", "_runners", "_fused_rotary"}
+    ours |= {"_fused_attention", "_has_cheap_fp8_defaults"}
+    ours |= {"_replace", "_asdict", "_exit"}  # public in Python's own library
     ours |= {node.attr for _, node in nodes if isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store)}
     ours |= {node.id for _, node in nodes if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)}
     ours |= {node.name for _, node in nodes if isinstance(node, ast.FunctionDef) and not hasattr(hf.Trainer, node.name)}
@@ -113,6 +115,7 @@ def test_private_names_stay_in_three_files_and_are_all_checked():
         "_fsdp_param_group",  # a property of FSDP2's state, which raises likewise
         "_version",  # a tensor's, so that reading it would raise if it were gone
         "_compute_loss",  # TRL's, which is only looked for
+        "_apply_post_expert_norm",  # not in the lowest transformers; read only where the experts declare it
     }
 
 

@@ -44,8 +44,10 @@ def labelled_positions(labels: torch.Tensor, capacity: int = 0) -> tuple[torch.T
     positions = (shifted != IGNORED).nonzero()[:, 0]
     slots = max(len(positions), 1)  # with none, the graph would miss the model and ranks would wait for its gradients
     slots = next(size for size in (capacity * 5 // 8, capacity, slots) if size >= slots)
-    spare = (0, slots - len(positions))
-    return nn.functional.pad(positions, spare), nn.functional.pad(shifted[positions], spare, value=IGNORED)
+    # Some Gaudi releases lose a gradient that is added at a repeated index, so no spare slot repeats a labelled one.
+    unlabelled, spare = (shifted == IGNORED).nonzero()[:, 0], torch.arange(slots - len(positions))
+    positions = torch.cat([positions, unlabelled[spare % len(unlabelled)]])
+    return positions, shifted[positions]
 
 
 class _SummedLoss(torch.autograd.Function):

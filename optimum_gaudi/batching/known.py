@@ -106,9 +106,9 @@ def _own_code(module: nn.Module) -> Iterator[str | None]:
         yield foreign_origin(AttentionInterface().get(attention_name(module.config)))
 
 
-def find_foreign(model: nn.Module) -> list[Foreign]:
+def find_foreign(model: nn.Module, prefix: str = "") -> list[Foreign]:
     found = list(_hooks(None, "every module"))
-    for name, module in model.named_modules():
+    for name, module in model.named_modules(prefix=prefix):
         name = name or "the model"
         found += _hooks(module, name)
         found += (Foreign(f"{name} runs {origin[:-1]}", origin, module) for origin in _own_code(module) if origin)

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
+from torch.autograd.function import FunctionCtx
 
 from ..tensors import round_up
 from .buckets import Buckets, coarse
@@ -146,15 +147,32 @@ class Packing(NamedTuple):
         )
 
     def pack(self, values: torch.Tensor) -> torch.Tensor:
-        return _select(values, self.source)
+        return _Move.apply(values, self.source, self.target, self.skipped)
 
     def unpack(self, values: torch.Tensor) -> torch.Tensor:
-        return _select(values, self.target)
+        return _Move.apply(values, self.target, self.source, self.segments < 0)
 
     def allowed(self) -> torch.Tensor:
         """The causal mask within each example, of shape (rows, 1, width, width)."""
         same = self.segments[:, :, None] == self.segments[:, None, :]
         return (same & self.attended[:, None, :]).tril()[:, None]
+
+
+class _Move(torch.autograd.Function):
+    """Selects positions, and selects their gradients back. Some Gaudi releases lose sums at repeated indices."""
+
+    @staticmethod
+    def forward(
+        ctx: FunctionCtx, values: torch.Tensor, indices: torch.Tensor, back: torch.Tensor, dropped: torch.Tensor
+    ) -> torch.Tensor:
+        ctx.save_for_backward(back, dropped)
+        return _select(values, indices).clone()  # not a view, which the model could not change in place
+
+    @staticmethod
+    def backward(ctx: FunctionCtx, gradient: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        back, dropped = ctx.saved_tensors  # type: ignore[attr-defined]
+        dropped = dropped.view(*dropped.shape, *[1] * (gradient.ndim - 2))
+        return _select(gradient, back).masked_fill(dropped, 0), None, None, None
 
 
 def _select(values: torch.Tensor, indices: torch.Tensor) -> torch.Tensor:

@@ -35,10 +35,9 @@ class BatchPipeline:
             self.padder.first_of_loop = True
 
     @contextmanager
-    def training(self, given: object, full_rows: int, around: list[Foreign]) -> Iterator[object]:
+    def training(self, given: object, full_rows: int, foreign: list[Foreign]) -> Iterator[object]:
         """Spans a micro-batch's forward and backward pass, and gives the batch on the device."""
-        batch, foreign = _on_host(given), around + find_foreign(self.model)
-        code = self.shortcuts.sort(foreign)
+        batch, code = _on_host(given), self.shortcuts.sort(foreign)
         chunks = self.shortcuts.may_chunk(code)
         if chunks and (odd := _other_inputs(batch)):
             self.verdicts.refuse("chunked_loss", f"batches hold other inputs than tokens, mask and labels ({odd})")

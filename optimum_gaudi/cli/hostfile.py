@@ -1,10 +1,11 @@
 """Reads a hostfile: one `host slots=N` per line."""
 
-import ipaddress
 import re
 import socket
 from collections.abc import Iterable
 from pathlib import Path
+
+from ..mpi import is_loopback
 
 LOOPBACK = "127.0.0.1"
 # Narrow on purpose: a name goes on to ssh, pdsh and mpirun, which give "-", ",", ":", "^" and "[" meanings.
@@ -42,13 +43,6 @@ def read_hostfile(path: str) -> dict[str, int]:
     if len(hosts) > 1 and (local := next(filter(is_loopback, hosts), None)):
         raise ValueError(f"{path}: other hosts cannot reach {local!r}. Use this machine's name on the network.")
     return hosts
-
-
-def is_loopback(host: str) -> bool:
-    try:
-        return ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return host.lower() == "localhost"
 
 
 def is_local(hosts: Iterable[str]) -> bool:

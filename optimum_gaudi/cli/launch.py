@@ -9,13 +9,17 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 
+from ..mpi import is_loopback
 from . import monitor, starters, store
 from .connections import Monitors
-from .hostfile import HOST_NAME, LOOPBACK, is_loopback
+from .hostfile import HOST_NAME, LOOPBACK
 from .script_flags import switch
 
-_FORWARDED_PREFIXES = ("PT_", "HCCL_", "HABANA_", "DEEPSPEED_")
-_FORWARDED_NAMES = ("PYTHONPATH", "LD_LIBRARY_PATH", "GC_KERNEL_PATH", "OMP_NUM_THREADS", "GLOO_SOCKET_IFNAME")
+_FORWARDED_PREFIXES = ("PT_", "HCCL_", "HABANA_", "DEEPSPEED_", "FI_", "RDMA")  # the last two steer host NICs
+_FORWARDED_NAMES = (
+    *("PYTHONPATH", "LD_LIBRARY_PATH", "LD_PRELOAD"),
+    *("GC_KERNEL_PATH", "OMP_NUM_THREADS", "GLOO_SOCKET_IFNAME"),
+)
 
 
 @dataclass(frozen=True)

@@ -37,6 +37,10 @@ def mpirun(hosts: Mapping[str, int]) -> list[str]:
         command += (
             ["--mca", "plm_rsh_no_tree_spawn", "1"] if version < 5 else ["--prtemca", "plm_ssh_no_tree_spawn", "1"]
         )
+        # Intel's image has Open MPI on the path only through Docker's environment, which an ssh login lacks.
+        folder = Path(str(shutil.which("mpirun"))).resolve().parent
+        if folder.name == "bin" and folder != Path("/usr/bin"):  # that one would go ahead of a venv on the ranks' PATH
+            command += ["--prefix", str(folder.parent)]
     elif version < 5:
         command += ["--mca", "oob_tcp_if_include", f"{LOOPBACK}/8"]
     # Jobs that share a machine's cards would all be bound to its first cores.

@@ -41,6 +41,8 @@ class Memory(NamedTuple):
 
 class Device(ABC):
     compiles_per_shape = False  # whether each new shape of batch costs a compilation
+    compile_backend: str | None = None  # on a device for which `torch_compile` is on by default
+    ddp_bucket_cap_mb: int | None = None  # None leaves it to torch
     runs_hub_kernels = False  # whether the `kernels` package knows this kind of device
 
     def __init__(self, torch_device: torch.device, settings: DeviceSettings) -> None:
@@ -62,6 +64,11 @@ class Device(ABC):
     def count(self) -> int:
         """The devices of the whole job."""
         return ranks.world_size()
+
+    @property
+    def compiles(self) -> bool:
+        asked = self.settings.torch_compile
+        return self.compile_backend is not None if asked is None else asked
 
     def check(self) -> None:
         """Refuse, or report, the settings that this device cannot follow."""
@@ -91,13 +98,17 @@ class Device(ABC):
         model.to(self.torch_device)
         restore_ties(model, ties)
 
-    def fp8_engine(self, recipe: Recipe) -> Engine:
+    def fp8_engine(self, recipe: Recipe, minimize_memory: bool) -> Engine:
         return Emulation(recipe, self.torch_device)
 
     def install_kernels(self, model: nn.Module, fp8: Fp8Layers | None) -> list[str]:
         """Choose the attention and other kernels. Returns what to say of them in the summary."""
         asked = self.settings.attn_implementation
         return [] if asked is None or asked == FUSED_ATTENTION else set_attention(model, asked)
+
+    def kernels_that_ran(self) -> list[str]:
+        """The device's own kernels that the model has used since this was last asked."""
+        return []
 
     def adapt_checkpointing(self, model: nn.Module) -> None:
         """Swap in the device's own activation checkpointing, if it needs that."""
@@ -139,8 +150,8 @@ class Device(ABC):
         for own in state[1:]:
             torch.get_device_module(self.torch_device).set_rng_state(own)
 
-    def adamw(self, stock: OptimizerChoice, parameters: list[nn.Parameter], whole: bool) -> OptimizerChoice:
-        """The AdamW that suits this device. `whole` says that each rank holds all of each parameter."""
+    def adamw(self, stock: OptimizerChoice, plain_fp32: bool) -> OptimizerChoice:
+        """The AdamW that suits this device. `plain_fp32` says that it will step fp32 tensors that are no DTensors."""
         return stock
 
     def clipper(self, parameters: list[nn.Parameter], max_norm: float) -> Callable[[], torch.Tensor] | None:

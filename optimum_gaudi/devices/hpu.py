@@ -5,7 +5,6 @@ import os
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property
-from importlib import import_module
 from types import ModuleType
 from typing import Any
 
@@ -24,14 +23,14 @@ from ..settings.gaudi_config import GaudiConfig
 from ..structure import pretrained_model
 from .base import FUSED_ATTENTION, Device, Memory, OptimizerChoice
 from .hpu_attention import Attention, install_attention, with_kernel_mask
-from .hpu_kernels import fuse_rms_norms, portable_adamw
+from .hpu_autocast import shield_from_autocast
+from .hpu_experts import fuse_experts
+from .hpu_kernels import bridge, checked_kernel
+from .hpu_norms import fuse_rms_norms
+from .hpu_rotary import fuse_rotary
+from .kernels import Use, take_count
 
 _FLASH_OPTIONS = ("causal_mask", "recompute", "fast_softmax", "fp8")
-
-
-def bridge(module: str) -> ModuleType:
-    """A module of Intel's PyTorch bridge, the package that adds the `hpu` device to torch."""
-    return import_module(f"habana_frameworks.torch.{module}")
 
 
 def _torch_hpu() -> ModuleType:
@@ -40,10 +39,13 @@ def _torch_hpu() -> ModuleType:
 
 class Hpu(Device):
     compiles_per_shape = True
+    ddp_bucket_cap_mb = 230  # optimum-habana's default
 
     def __init__(self, torch_device: torch.device, settings: DeviceSettings) -> None:
         super().__init__(torch_device, settings)
         self.lazy: bool = bridge("utils.internal").is_lazy()
+        self.compile_backend = None if self.lazy else "hpu_backend"
+        self._uses: list[Use] = []
         self._attention: Attention | None = None
         self._graphs: dict[nn.Module, Forward] = {}
         self._said_why_no_graphs = False
@@ -92,34 +94,46 @@ class Hpu(Device):
             )
 
     def describe(self) -> str:
-        hint = "" if self.lazy or self.settings.torch_compile else " (torch_compile=True is advised)"
-        return f"hpu, {_torch_hpu().get_device_name()}, {'lazy' if self.lazy else 'eager'} mode{hint}"
+        return f"hpu, {_torch_hpu().get_device_name()}, {'lazy' if self.lazy else 'eager'} mode"
 
-    def _kernel(self, module: str, name: str) -> Any:
-        """An optional fused kernel, or None."""
+    def _kernel(self, name: str) -> Any:
+        """A fused kernel that may be used, or None. All ranks must call this."""
         if not self.settings.use_fused_kernels:
             return None
         if name not in self._kernels:
-            try:
-                self._kernels[name] = getattr(bridge(module), name)
-            except (ImportError, AttributeError) as error:
-                self._kernels[name] = None
-                warn_rank_zero(f"This Gaudi software has no {name} ({error}), so torch's own version is used.")
+            self._kernels[name] = checked_kernel(name)
         return self._kernels[name]
 
     # The model
 
-    def fp8_engine(self, recipe: Recipe) -> Engine:
+    def fp8_engine(self, recipe: Recipe, minimize_memory: bool) -> Engine:
         card = _torch_hpu().get_device_name()
         if card == "GAUDI" or (card == "GAUDI2" and self.settings.flash_attention_fp8):
             option, needed = ("fp8", "Gaudi2") if card == "GAUDI" else ("flash_attention_fp8", "Gaudi3")
             raise ValueError(f"{option}=True needs a {needed} or later, and this card is a {card}. Turn it off.")
-        return TransformerEngine(recipe, self.torch_device, self.settings.minimize_memory)
+        if self.compiles:  # read when the engine is imported; it lets a graph hold the engine's layers
+            os.environ.setdefault("PT_TE_CUSTOM_OP", "1")
+        return TransformerEngine(recipe, self.torch_device, minimize_memory)
 
     def install_kernels(self, model: nn.Module, fp8: Fp8Layers | None) -> list[str]:
+        shield_from_autocast(model)
+        self._uses = []
+        used = self._install_attention(model, fp8)
+        if norm := self._kernel("FusedRMSNorm"):
+            self._uses += fuse_rms_norms(model, norm)
+        if rotary := self._kernel("RotaryPosEmbeddingHelperV2"):
+            self._uses += fuse_rotary(model, rotary)
+        if self.settings.use_fused_kernels:
+            self._uses += fuse_experts(model)
+        return used + ["fused ones, counted after the first step"] * bool(self._uses)
+
+    def kernels_that_ran(self) -> list[str]:
+        return take_count(self._uses)
+
+    def _install_attention(self, model: nn.Module, fp8: Fp8Layers | None) -> list[str]:
         asked, used = self.settings.attn_implementation, []
         if asked in (None, FUSED_ATTENTION, "sdpa"):
-            fused = None if asked == "sdpa" else self._kernel("hpex.kernels", "FusedSDPA")
+            fused = None if asked == "sdpa" else self._kernel("FusedSDPA")
             self._attention = install_attention(model, Attention(fused, self.settings), insist=asked is not None)
         else:
             used += super().install_kernels(model, fp8)
@@ -127,7 +141,7 @@ class Hpu(Device):
             f"flash_attention_{name}" for name in _FLASH_OPTIONS if getattr(self.settings, f"flash_attention_{name}")
         ]
         if self._attention is not None and self._attention.fused is not None:
-            used.append("FusedSDPA")
+            self._uses += self._attention.watch(model)
             if self.settings.flash_attention_fp8 and fp8 is not None:
                 self._attention.use_fp8(model, fp8)
                 used.append("FP8 attention")
@@ -135,9 +149,6 @@ class Hpu(Device):
             warn_rank_zero(
                 f"{type(model).__name__} does not run on FusedSDPA here, so these have no effect: {', '.join(unused)}."
             )
-        norm = self._kernel("hpex.normalization", "FusedRMSNorm")
-        if norm is not None and (fused_norms := fuse_rms_norms(model, norm)):
-            used.append(f"{fused_norms} x FusedRMSNorm")
         return used
 
     def capture_training(self, model: nn.Module) -> None:
@@ -200,23 +211,23 @@ class Hpu(Device):
         fused = self._attention is not None and self._attention.fused is not None
         return with_kernel_mask(allowed, dtype) if fused else super().attention_mask(allowed, dtype)
 
-    def adamw(self, stock: OptimizerChoice, parameters: list[nn.Parameter], whole: bool) -> OptimizerChoice:
+    def adamw(self, stock: OptimizerChoice, plain_fp32: bool) -> OptimizerChoice:
         kind, options = stock[0], dict(stock[1])
         fused_by_optim, asked = options.pop("fused", False), self.config.use_fused_adam
-        # FusedAdamW holds moments of the whole shape, and rounds its step size to the weights' dtype.
-        fits = whole and _all_fp32(parameters)
-        if asked and not fits:
+        # FusedAdamW knows no DTensor, and rounds its step size to the weights' dtype.
+        if asked and not plain_fp32:
             warn_rank_zero(
-                "The Gaudi config's use_fused_adam has no effect: FusedAdamW is right only for whole fp32 weights."
+                "The Gaudi config's use_fused_adam has no effect: FusedAdamW is right only for fp32 weights on the "
+                "card, and not under FSDP2."
             )
         wanted = fused_by_optim if asked is None else asked
-        if fits and wanted and (fused := self._kernel("hpex.optimizers", "FusedAdamW")):
-            return portable_adamw(fused), options
-        return kind, options | {"foreach": True}  # the bridge has no kernel for torch's fused=True
+        if plain_fp32 and wanted and (fused := self._kernel("FusedAdamW")):
+            return fused, options
+        return kind, options | {"foreach": True}  # older bridges have no kernel for torch's fused=True
 
     def clipper(self, parameters: list[nn.Parameter], max_norm: float) -> Callable[[], torch.Tensor] | None:
         fits = _all_fp32(parameters) and not self.settings.fp16 and self.config.use_fused_clip_norm is not False
-        if not fits or (kind := self._kernel("hpex.normalization", "FusedClipNorm")) is None:
+        if not fits or (kind := self._kernel("FusedClipNorm")) is None:
             return None
         fused = kind(parameters, max_norm)
         return lambda: fused.clip_norm(parameters).reshape(())

@@ -8,16 +8,19 @@ from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedM
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
 
+from ..fp8.attention import Fp8Attention
 from ..fp8.layers import Fp8Layers
-from ..fp8.transformer_engine import Fp8Attention, TransformerEngine
+from ..fp8.transformer_engine import TransformerEngine
 from ..internals import attention_name, can_switch_to_sdpa
 from ..settings import HpuSettings
 from ..structure import outermost_pretrained
 from ..tensors import additive_mask, compute_dtype
 from .base import FUSED_ATTENTION
+from .kernels import Function, Use
 
 UNFUSED_ATTENTION = "gaudi_sdpa"
 _BEYOND_THE_KERNEL = ("position_bias", "softcap", "s_aux")
+MASK_PLANE_BYTES = 2**31  # from this size of a mask's queries by keys, the kernel gives NaN with no error
 
 
 class MaskSettings(TypedDict, total=False):
@@ -34,7 +37,7 @@ class MaskSettings(TypedDict, total=False):
 class Attention:
     """The attention and mask functions of one trainer. `fused` is Intel's FusedSDPA, or None for torch's SDPA."""
 
-    def __init__(self, fused: Any, settings: HpuSettings) -> None:
+    def __init__(self, fused: Function | None, settings: HpuSettings) -> None:
         self.fused = fused
         self.name = UNFUSED_ATTENTION if fused is None else FUSED_ATTENTION
         self.recompute = settings.flash_attention_recompute is not False  # never None: that breaks a compiled graph
@@ -49,6 +52,12 @@ class Attention:
                 self.fp8[module] = fp8.layers[name] = Fp8Attention(
                     cast(TransformerEngine, fp8.engine), self.fused, self.recompute
                 )
+
+    def watch(self, model: nn.Module) -> list[Use]:
+        uses = {module: Use("FusedSDPA") for module in model.modules() if hasattr(module, "is_causal")}
+        for module, use in uses.items():
+            vars(module)["_fused_attention"] = use
+        return list(uses.values())
 
     def mask(self, **settings: Unpack[MaskSettings]) -> torch.Tensor | None:
         """As stock's mask, which reads the padding back from the device to see whether it can be skipped."""
@@ -89,17 +98,32 @@ class Attention:
             return sdpa_attention_forward(module, query, key, value, mask, dropout, scaling, is_causal, **kwargs)
         dtype = compute_dtype(value)  # autocast does not cover the kernel
         additive, blind = (None, None) if mask is None else _kernel_mask(mask, dtype)
-        tensors = query.to(dtype), key.to(dtype), value.to(dtype), additive
+        query, key, value = query.to(dtype), key.to(dtype), value.to(dtype)
         # The kernel asserts on fast softmax with recompute in training, unless it is causal.
         softmax = "fast" if self.fast_softmax and (causal or not self.recompute) else "None"
         scale = query.shape[-1] ** -0.5 if scaling is None else scaling
-        if self.fp8 and module in self.fp8:
-            output = self.fp8[module](tensors, dropout, causal, scale, softmax)
-        else:
-            output = self.fused.apply(*tensors, dropout, causal, scale, softmax, self.recompute)
+        outputs = []
+        for queries, part in _tiles(query, additive):
+            if self.fp8 and module in self.fp8:
+                outputs.append(self.fp8[module]((queries, key, value, part), dropout, causal, scale, softmax))
+            else:
+                outputs.append(
+                    self.fused.apply(queries, key, value, part, dropout, causal, scale, softmax, self.recompute)
+                )
+        output = torch.cat(outputs, 2) if len(outputs) > 1 else outputs[0]
+        if (use := getattr(module, "_fused_attention", None)) is not None:
+            use.ran = True
         if blind is not None:  # as SDPA does for left padding, whose last position may predict a label
             output = output.masked_fill(blind, 0)
         return output.transpose(1, 2).contiguous(), None
+
+
+def _tiles(query: torch.Tensor, mask: torch.Tensor | None) -> list[tuple[torch.Tensor, torch.Tensor | None]]:
+    """The queries with their mask, in as few parts as the kernel can address."""
+    if mask is None or (parts := mask.shape[2] * mask.shape[3] * mask.element_size() // MASK_PLANE_BYTES) == 0:
+        return [(query, mask)]
+    rows = mask.shape[2] // (parts + 1)
+    return [(q, m.contiguous()) for q, m in zip(query.split(rows, 2), mask.split(rows, 2), strict=True)]
 
 
 def _kernel_mask(mask: torch.Tensor, dtype: torch.dtype) -> tuple[torch.Tensor, torch.Tensor | None]:

@@ -79,7 +79,7 @@ class Xla(SpmdDevice):
     def random_state(self) -> list[torch.Tensor]:
         return [torch.get_rng_state()]  # probes, which need it, run on the host
 
-    def adamw(self, stock: OptimizerChoice, parameters: list[nn.Parameter], whole: bool) -> OptimizerChoice:
+    def adamw(self, stock: OptimizerChoice, plain_fp32: bool) -> OptimizerChoice:
         return stock[0], stock[1] | {"fused": False}
 
     def mark_step(self) -> None:

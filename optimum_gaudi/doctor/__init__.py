@@ -1,1 +1,1 @@
-"""What `gaudi-doctor` does. runner.py and report.py import no torch, so that they can tell when it is broken."""
+"""What `gaudi-doctor` does. The runner and the report import no torch, so that they can tell when it is broken."""

@@ -38,6 +38,10 @@ def mode() -> str:
     return "lazy" if module("utils.internal").is_lazy() else "eager"
 
 
-def skip_unless_mode(wanted: str) -> None:
+def is_simulated() -> bool:
+    return "simulated" in str(hpu().get_device_properties())
+
+
+def skip_unless_mode(wanted: str, command: str = "gaudi-doctor") -> None:
     if mode() != wanted:
-        raise SkipTest(f"{wanted} mode only: run PT_HPU_LAZY_MODE={int(wanted == 'lazy')} gaudi-doctor")
+        raise SkipTest(f"{wanted} mode only: run PT_HPU_LAZY_MODE={int(wanted == 'lazy')} {command}")

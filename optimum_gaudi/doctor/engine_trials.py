@@ -16,11 +16,15 @@ from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
 from ..checkpoints.trees import load_tree, save_tree
+from ..devices.hpu_checks import FP32, HPU, agree, agree_in_training, expect, noise
 from ..fp8.recipe import Recipe
 from ..fp8.transformer_engine import IMPORT_PATHS, TransformerEngine
+from ..internals import dynamo_settings
 from . import bridge
-from .compare import FP8, HPU, Prepare, agree, agree_in_training, expect, train_like_the_cpu
+from .compare import Prepare, train_like_the_cpu
 
+Step = tuple[torch.Tensor, torch.Tensor | None]  # a layer's output, and the gradient of its input
+FP8 = 0.2  # the allowed error
 TINY = 1e-6  # rounds to zero in E4M3 at scale 1, so it survives only under a measured scale
 
 
@@ -47,8 +51,9 @@ def _operands(size: float = 1.0) -> list[torch.Tensor]:
     return [torch.randn(32, 16) * size, torch.randn(16, 16), torch.randn(16) * size]
 
 
-def _call(layer: nn.Module, values: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor) -> torch.Tensor:
-    return layer(values, weight=weight, bias=bias)
+def _call(layer: nn.Module, *operands: torch.Tensor, **options: bool) -> torch.Tensor:
+    values, weight, bias = operands
+    return layer(values, weight=weight, bias=bias, **options)
 
 
 def linear() -> None:
@@ -60,28 +65,78 @@ def linear() -> None:
     expect(not torch.allclose(rounded, functional.linear(*operands), atol=0.05), "the output shows no FP8 rounding")
 
 
+def _step(function: Callable[..., torch.Tensor], operands: list[torch.Tensor], device: torch.device) -> Step:
+    values, *others = (tensor.detach().to(device).requires_grad_() for tensor in operands)
+    output = function(values, *others)
+    output.backward(noise(output.shape)[0].to(device) * TINY)
+    return output.detach().cpu(), values.grad
+
+
+def _fp8_step(function: Callable[..., torch.Tensor], operands: list[torch.Tensor], measure: bool = False) -> Step:
+    with _fp8(interval=16, force_measurement=measure):
+        return _step(function, operands, HPU)
+
+
+def _is_right(when: str, actual: Step, operands: list[torch.Tensor]) -> None:
+    expected = _step(functional.linear, operands, torch.device("cpu"))
+    for what, ours, theirs in zip(("output", "gradient"), actual, expected, strict=True):
+        agree(f"{what} {when}", ours, theirs, FP8)
+
+
 def _measured(operands: list[torch.Tensor]) -> nn.Module:
     layer = _bare_linear()
     for _ in range(3):
-        with _fp8(interval=16, force_measurement=True):
-            _call(layer, *(tensor.to(HPU).requires_grad_() for tensor in operands)).sum().backward()
+        _fp8_step(partial(_call, layer), operands, measure=True)
     return layer
 
 
-def _keeps_tiny_values(what: str, layer: nn.Module, operands: list[torch.Tensor]) -> None:
-    with _fp8(interval=16, force_measurement=False):
-        agree(what, _call(layer, *(tensor.to(HPU) for tensor in operands)), functional.linear(*operands), FP8)
-
-
 def force_measurement() -> None:
-    operands = _operands(TINY)
-    _keeps_tiny_values("output after measuring", _measured(operands), operands)
+    """The package keeps the schedule itself: only a forced call may measure, and the very next call gets the scales."""
+    layer, tiny, large = partial(_call, _bare_linear()), _operands(TINY), _operands()
+    tiny[2].zero_()
+    for call, measure in enumerate([False] * 17 + [True], 1):
+        expect(not _fp8_step(layer, tiny, measure)[0].any(), f"call {call} had scales before any forced measurement")
+    _is_right("just after a forced measurement", _fp8_step(layer, tiny), tiny)
+    for _ in range(17):  # scales that fitted these would lose the tiny values again
+        _fp8_step(layer, large)
+    _is_right("after an interval without measuring", _fp8_step(layer, tiny), tiny)
+
+
+def first_microbatch() -> None:
+    first, updated = _operands(), _operands()
+    layer = _measured([tensor * 2 for tensor in first])
+
+    def step(operands: list[torch.Tensor], is_first: bool) -> Step:
+        return _fp8_step(partial(_call, layer, is_first_microbatch=is_first), operands)
+
+    for operands in (first, updated):
+        _is_right("with a weight that was just cast", cast_now := step(operands, True), operands)
+        for what, kept, expected in zip(("output", "gradient"), step(operands, False), cast_now, strict=True):
+            agree(f"{what} with the kept weight", kept, expected, FP32 if what == "output" else FP8)
 
 
 def extra_state() -> None:
     operands, restored = _operands(TINY), _bare_linear()
     restored.set_extra_state(_measured(operands).get_extra_state())
-    _keeps_tiny_values("output with restored scales", restored, operands)
+    _is_right("with restored scales", _fp8_step(partial(_call, restored), operands), operands)
+
+
+def compiled_engine() -> None:
+    """In one graph, and with no new one once each kind of call has been seen. Needs PT_TE_CUSTOM_OP=1 at import."""
+    bridge.skip_unless_mode("eager")
+    operands = _operands(TINY)
+    layer = torch.compile(partial(_call, _measured(operands)), backend="hpu_backend", dynamic=False, fullgraph=True)
+    cycle = [(True, True), (False, True), (False, False)]  # whether to measure, and whether to cast the weight
+
+    def run(cycles: int) -> None:
+        for measure, is_first in cycle * cycles:
+            step = _fp8_step(partial(layer, is_first_microbatch=is_first), operands, measure)
+            _is_right("of the compiled layer", step, operands)
+
+    with dynamo_settings({"allow_unspec_int_on_nn_module": True, "recompile_limit": 64}):
+        run(2)
+        with torch.compiler.set_stance("fail_on_recompile"):
+            run(6)  # past the recipe's interval
 
 
 def first_step_and_resume() -> None:
@@ -151,18 +206,19 @@ class _EngineLinear(nn.Module):
         return _call(self.layer, values, self.weight, self.bias)
 
 
-def engine_under_fsdp(wrap: Prepare) -> None:
+def train_on_the_engine(wrap: Prepare, rank: int, ranks: int) -> nn.Module:
     def prepare(model: nn.Sequential) -> nn.Module:
         model[0] = _EngineLinear(cast(nn.Linear, model[0]))
         return wrap(model)
 
     with _fp8():
-        train_like_the_cpu(prepare, tolerance=FP8)
+        return train_like_the_cpu(prepare, tolerance=FP8, rank=rank, ranks=ranks)
 
 
 ENGINE_TRIALS: dict[str, Callable[[], None]] = {
     "te_linear": linear,
     "te_force_measurement": force_measurement,
+    "te_first_microbatch": first_microbatch,
     "te_extra_state": extra_state,
     "te_first_step_and_resume": first_step_and_resume,
     "te_activation_checkpointing": activation_checkpointing,

@@ -6,12 +6,12 @@ import os
 import platform
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from importlib import metadata
 
 from .. import __version__
-from .runner import Findings
+from .runner import BENCH_MODES, Findings
 
 PACKAGES = ("torch", "habana-torch-plugin", "intel-transformer-engine", "transformers", "accelerate", "peft")
 # Only these variables are reported. Those that hold paths show as "set".
@@ -38,8 +38,20 @@ SETUP_CURES = {
     "torch": "torch cannot be imported ({}). On a Gaudi machine, restore the torch of Intel's installer or image.",
     "package": "optimum-gaudi cannot be imported ({}). Run pip check, and reinstall what it names.",
     "bridge": "The Gaudi software does not load ({}). It needs the torch release that it was built for.",
-    "card": "The card cannot be opened ({}). See with hl-smi whether another process holds it.",
+    "card": "The card cannot be opened ({}). See with hl-smi which cards are free, and name one in "
+    "HABANA_VISIBLE_MODULES.",
 }
+BENCH_COLUMNS = {
+    "warmup_seconds": "warm-up s",
+    "step_seconds": "step s",
+    "tokens_per_second": "tokens/s",
+    "peak_memory_gib": "peak GiB",
+    "final_loss": "loss",
+    "graph_compilations": "graphs",
+    "late_compilations": "late",
+    "cpu_fallbacks": "fallbacks",
+}
+SIGNATURE = {"report": "gaudi-doctor"}  # The first entry. It tells our own file from any other.
 
 
 def as_text(findings: Findings) -> str:
@@ -47,24 +59,69 @@ def as_text(findings: Findings) -> str:
     rows["cards"] = f"{findings.cards} x {findings.card}" if findings.card else str(findings.cards or 0)
     rows["mode"] = findings.mode or "none"
     machine = [f"{name:<28} {value}" for name, value in (rows | _variables()).items()]
-    trials = [f"{trial['status']}  {name:<28} {trial['reason']}".rstrip() for name, trial in findings.trials.items()]
-    counts = Counter(trial["status"] for trial in findings.trials.values())
+    outcomes = _trials(findings)
+    trials = [f"{trial['status']}  {name:<28} {trial['reason']}".rstrip() for name, trial in outcomes.items()]
+    counts = Counter(trial["status"] for trial in outcomes.values())
     total = f"{counts['pass']} passed, {counts['fail']} failed, {counts['skip']} skipped."
+    notes = [f"Note: {note}" for note in _notes(findings)]
     fixes = [f"To fix: {problem}" for problem in problems(findings)] or ["Nothing to fix."]
-    return "\n".join([*machine, "", *trials, total if trials else "No trial ran.", "", *fixes])
+    sections = [machine, [*trials, total if trials else "No trial ran."], _bench_table(findings), notes + fixes]
+    return "\n\n".join("\n".join(section) for section in sections if section)
+
+
+def _bench_table(findings: Findings) -> list[str]:
+    def row(name: str, cells: Iterable[object]) -> str:
+        return f"{name:<9}" + "".join(f"{cell!s:>11}" for cell in cells)
+
+    rows = [
+        row(mode, (findings.figures[mode].get(key, "-") for key in BENCH_COLUMNS))
+        if mode in findings.figures
+        else f"{mode:<9} {outcome['status']}: {outcome['reason']}"
+        for mode, outcome in _modes(findings).items()
+    ]
+    lines = [f"{mode}: {line}" for mode, log in findings.logs.items() for line in log]
+    return [row("mode", BENCH_COLUMNS.values()), *rows, *lines] if rows else []
 
 
 def as_json(findings: Findings) -> str:
+    def public(outcome: dict[str, str]) -> dict[str, object]:
+        return {"status": outcome["status"], "reason": _anonymized(outcome["reason"])}
+
     report = {
+        **SIGNATURE,
         "versions": _versions(),
         "cards": findings.cards or 0,
         "card": findings.card,
+        "simulated": findings.simulated,
         "mode": findings.mode,
+        "group_ranks": findings.ranks,
         "variables": {name: _anonymized(value) for name, value in _variables().items()},
-        "trials": {name: trial | {"reason": _anonymized(trial["reason"])} for name, trial in findings.trials.items()},
+        "trials": {name: public(trial) for name, trial in _trials(findings).items()},
+        "bench": {
+            mode: public(outcome)
+            | findings.figures.get(mode, {})
+            | {"log": [_anonymized(line) for line in findings.logs.get(mode, [])]}
+            for mode, outcome in _modes(findings).items()
+        },
+        "notes": list(_notes(findings)),
         "problems": [_anonymized(problem) for problem in problems(findings)],
     }
     return json.dumps(report, indent=2)
+
+
+def _trials(findings: Findings) -> dict[str, dict[str, str]]:
+    return {name: outcome for name, outcome in findings.outcomes.items() if name not in BENCH_MODES}
+
+
+def _modes(findings: Findings) -> dict[str, dict[str, str]]:
+    return {name: outcome for name, outcome in findings.outcomes.items() if name in BENCH_MODES}
+
+
+def _notes(findings: Findings) -> Iterator[str]:
+    if findings.simulated:
+        yield "This card is the simulator. Its times mean nothing, and a pass says nothing about a real card."
+    if findings.ranks == 1:
+        yield "The hccl and FSDP trials ran on one card, so sharding itself was not tried."
 
 
 def problems(findings: Findings) -> Iterator[str]:
@@ -82,8 +139,17 @@ def problems(findings: Findings) -> Iterator[str]:
         )
     elif findings.cards == 0:
         yield "The Gaudi software sees no card. Check the driver with hl-smi; a container needs --runtime=habana."
-    if failed := [name for name, trial in findings.trials.items() if trial["status"] == "fail"]:
-        yield f"Failed: {', '.join(failed)}. Leave these features off, and report the output of gaudi-doctor --json."
+    if findings.pair_failure:
+        yield (
+            f"Two ranks did not start ({findings.pair_failure}). See with hl-smi which cards are free, and name two in "
+            "HABANA_VISIBLE_MODULES."
+        )
+    if failed := [name for name, outcome in findings.outcomes.items() if outcome["status"] == "fail"]:
+        names = ", ".join(f"the bench's {name} mode" if name in BENCH_MODES else name for name in failed)
+        yield f"Failed: {names}. Leave these features off, and report the output of gaudi-doctor --json."
+    if "fsdp2" in failed or ("te_fsdp2" in failed and "te_fsdp1" not in failed):
+        also = " Its trial failed too, which leaves DeepSpeed's ZeRO." if "fsdp1" in failed else ""
+        yield f'fsdp=True means FSDP2. The way out is the older version: fsdp_config={{"version": 1}}.{also}'
 
 
 def _versions() -> dict[str, str | None]:

@@ -5,22 +5,23 @@ made here, not through the package's wrappers, whose fallbacks would hide a fail
 """
 
 import json
+import os
 import tempfile
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from copy import deepcopy
-from functools import partial
 from pathlib import Path
 from typing import cast
+from unittest import SkipTest
 
 import torch
-import torch.distributed as dist
 from torch import nn
 from torch.nn import functional
 
+from ..devices.hpu_checks import BF16, HPU, agree, agree_in_training, expect
 from . import bridge
-from .compare import BF16, HPU, Prepare, agree, agree_in_training, expect, small_model, train, train_like_the_cpu
-from .engine_trials import ENGINE_TRIALS, engine_under_fsdp
+from .compare import small_model, train_like_the_cpu
+from .engine_trials import ENGINE_TRIALS, compiled_engine
+from .kernel_trials import KERNEL_TRIALS, compiled_kernels
 
 
 def matmul() -> None:
@@ -33,6 +34,29 @@ def autocast() -> None:
         product = functional.linear(left.to(HPU), right.to(HPU))
     expect(product.dtype == torch.bfloat16, f"a linear layer gave {product.dtype}, not bfloat16")
     agree("output", product, left @ right.T, BF16)
+
+
+def autocast_lists() -> None:
+    """Where Gaudi's lists differ from CUDA's in ways that the package works around."""
+    if any(name.startswith("PT_HPU_AUTOCAST_") for name in os.environ):
+        raise SkipTest("PT_HPU_AUTOCAST_ variables replace the lists")
+    wide, tokens = torch.randn(8, 16).to(HPU), torch.arange(4).to(HPU)
+    with torch.autocast("hpu", dtype=torch.bfloat16):
+        results = {"embedding": functional.embedding(tokens, wide.bfloat16()), "mul": wide * wide}
+    for (op, result), assumed in zip(results.items(), (torch.float32, torch.bfloat16), strict=True):
+        expect(result.dtype == assumed, f"{op} gave {result.dtype}, where the package assumes {assumed}")
+
+
+def repeated_indices() -> None:
+    """The backward pass of index_select is an index_add, and some releases lose sums at repeated indices."""
+    index = torch.tensor([0, 3, 0, 0, 5, 3])
+
+    def pick_and_add(values: torch.Tensor, base: torch.Tensor) -> torch.Tensor:
+        rows = index.to(values.device)
+        return base.index_add(0, rows, values.index_select(0, rows))
+
+    for dtype in (torch.float32, torch.bfloat16):
+        agree_in_training(pick_and_add, pick_and_add, list(torch.randn(2, 8, 16)), dtype)
 
 
 def tied_weights() -> None:
@@ -83,69 +107,6 @@ def training_graphs() -> None:
     train_like_the_cpu(cache)
 
 
-def fused_sdpa(causal: bool = False, masked: bool = False, key_heads: int = 4, backward: bool = False) -> None:
-    kernel = bridge.optional("hpex.kernels", "FusedSDPA")
-    inputs = [torch.randn(2, heads, 16, 32) for heads in (4, key_heads, key_heads)]
-    mask = torch.zeros(2, 1, 16, 16)
-    mask[0, ..., 8:] = torch.finfo(torch.bfloat16).min
-
-    def fused(*qkv: torch.Tensor, recompute: bool) -> torch.Tensor:
-        bias = mask.to(HPU, torch.bfloat16) if masked else None
-        return kernel.apply(*qkv, bias, 0.0, causal, 0.25, "None", recompute)
-
-    plain = partial(
-        functional.scaled_dot_product_attention,
-        attn_mask=mask if masked else None,
-        is_causal=causal,
-        scale=0.25,
-        enable_gqa=True,
-    )
-    for recompute in (False, True):
-        with torch.set_grad_enabled(backward):
-            agree_in_training(partial(fused, recompute=recompute), plain, inputs, torch.bfloat16)
-
-
-def fused_sdpa_backward() -> None:
-    fused_sdpa(causal=True, backward=True)
-    fused_sdpa(masked=True, key_heads=2, backward=True)
-
-
-def fused_rms_norm() -> None:
-    kernel = bridge.optional("hpex.normalization", "FusedRMSNorm")
-    agree_in_training(
-        lambda values, weight: kernel.apply(values, weight, 1e-5),
-        lambda values, weight: functional.rms_norm(values, (32,), weight, 1e-5),
-        [torch.randn(2, 8, 32) * 3 + 1, torch.randn(32)],
-    )
-
-
-def fused_adamw() -> None:
-    adamw(bridge.optional("hpex.optimizers", "FusedAdamW"))
-
-
-def adamw(kind: Callable[..., torch.optim.Optimizer]) -> None:
-    model, batches = small_model(), torch.randn(3, 8, 16)
-    moved = deepcopy(model).to(HPU)
-    for each, optimizer, data in ((moved, kind, batches.to(HPU)), (model, torch.optim.AdamW, batches)):
-        # Intel and torch apply eps at different points, so it is kept far below the gradients.
-        train(each, optimizer(each.parameters(), lr=0.05, betas=(0.8, 0.95), eps=1e-12, weight_decay=0.5), data)
-    for (name, expected), actual in zip(model.named_parameters(), moved.parameters(), strict=True):
-        agree(f"{name} after 3 steps", actual, expected)
-
-
-def fused_clip_norm() -> None:
-    fused = bridge.optional("hpex.normalization", "FusedClipNorm")
-    for limit in (1.0, 1000.0):  # one that clips and one that must not
-        plain = list(small_model().parameters())
-        moved = [nn.Parameter(weight.detach().to(HPU)) for weight in plain]
-        for expected, actual in zip(plain, moved, strict=True):
-            expected.grad = torch.randn_like(expected)
-            actual.grad = expected.grad.to(HPU)
-        agree("norm", fused(moved, limit).clip_norm(moved).reshape(()), nn.utils.clip_grad_norm_(plain, limit))
-        for expected, actual in zip(plain, moved, strict=True):
-            agree(f"gradient clipped to {limit:g}", actual.grad, expected.grad)
-
-
 def metrics() -> None:
     metric = bridge.optional("hpu.metrics", "metric_global")
     for name in ("graph_compilation", "cpu_fallback"):
@@ -172,6 +133,17 @@ def rng_state() -> None:
     expect(torch.equal(draw(), first), "a restored state gave other numbers, so a resumed run would differ")
 
 
+def rng_one_seed() -> None:
+    """A random op moves the generator by the same step whatever its size, so its state tells nothing of shapes."""
+    start, states = bridge.hpu().get_rng_state(), []
+    for size in (8, 4096):
+        bridge.hpu().set_rng_state(start)
+        functional.dropout(torch.ones(size).to(HPU)).cpu()
+        states.append(bridge.hpu().get_rng_state())
+    expect(not torch.equal(states[0], start), "dropout did not move the generator, so the package cannot notice it")
+    expect(torch.equal(*states), "the generator moved by an amount that depends on the size")
+
+
 def profiler() -> None:
     kinds = torch.profiler.ProfilerActivity
     with torch.profiler.profile(activities=[kinds.CPU, kinds.HPU]) as profile:
@@ -183,75 +155,23 @@ def profiler() -> None:
     expect("aten::matmul" in names, "the trace lacks the matmul that ran")
 
 
-@contextmanager
-def _group_of_one() -> Iterator[None]:
-    bridge.module("distributed.hccl")  # Importing it registers the backend.
-    dist.init_process_group("hccl", store=dist.HashStore(), rank=0, world_size=1)  # this store opens no port
-    try:
-        yield
-    finally:
-        dist.destroy_process_group()
-
-
-def collectives() -> None:
-    values = torch.randn(16)
-    calls: dict[str, Callable[[torch.Tensor], object]] = {
-        "all_reduce with SUM": partial(dist.all_reduce, op=dist.ReduceOp.SUM),
-        "all_reduce with MAX": partial(dist.all_reduce, op=dist.ReduceOp.MAX),
-        "broadcast": partial(dist.broadcast, src=0),
-    }
-    with _group_of_one():
-        for name, call in calls.items():
-            call(moved := values.to(HPU))
-            agree(name, moved, values)
-
-
-def _fsdp2(model: nn.Sequential) -> nn.Module:
-    from torch.distributed.device_mesh import init_device_mesh
-    from torch.distributed.fsdp import fully_shard
-
-    mesh = init_device_mesh("hpu", (1,))
-    fully_shard(model[0], mesh=mesh)
-    fully_shard(model, mesh=mesh)
-    return model
-
-
-def _fsdp1(model: nn.Module) -> nn.Module:
-    from torch.distributed.fsdp import FullyShardedDataParallel
-
-    return FullyShardedDataParallel(model, device_id=torch.device("hpu", 0), use_orig_params=True)
-
-
-def sharded(trial: Callable[[Prepare], None], wrap: Prepare) -> None:
-    bridge.skip_unless_mode("eager")
-    with _group_of_one():
-        trial(wrap)
-
-
 TRIALS: dict[str, Callable[[], None]] = {
     "matmul": matmul,
     "bf16_autocast": autocast,
+    "autocast_lists": autocast_lists,
+    "repeated_indices": repeated_indices,
     "tied_weights": tied_weights,
     "mark_step": mark_step,
     "torch_compile": compiled,
     "hpu_graphs_inference": inference_graphs,
     "hpu_graphs_training": training_graphs,
-    "fused_sdpa_causal": partial(fused_sdpa, causal=True),
-    "fused_sdpa_masked": partial(fused_sdpa, masked=True),
-    "fused_sdpa_gqa": partial(fused_sdpa, key_heads=2),
-    "fused_sdpa_backward": fused_sdpa_backward,
-    "fused_rms_norm": fused_rms_norm,
-    "fused_adamw": fused_adamw,
-    "foreach_adamw": partial(adamw, partial(torch.optim.AdamW, foreach=True)),
-    "fused_clip_norm": fused_clip_norm,
+    **KERNEL_TRIALS,
     "metrics": metrics,
     "memory": memory,
     "rng_state": rng_state,
+    "rng_one_seed": rng_one_seed,
     "profiler": profiler,
-    "hccl": collectives,
-    "fsdp2": partial(sharded, train_like_the_cpu, _fsdp2),
-    "fsdp1": partial(sharded, train_like_the_cpu, _fsdp1),
     **ENGINE_TRIALS,
-    "te_fsdp2": partial(sharded, engine_under_fsdp, _fsdp2),
-    "te_fsdp1": partial(sharded, engine_under_fsdp, _fsdp1),
 }
+# Each stage has a process of its own.
+STAGES = {"one_card": TRIALS, "in_graphs": {"te_compile": compiled_engine, "fused_compiled": compiled_kernels}}

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, cast
 
 import torch
 
@@ -25,8 +25,12 @@ def to_fp8(tensor: torch.Tensor, scale: torch.Tensor, dtype: torch.dtype, limit:
 class EmulatedKernel(Kernel):
     """Scales stay fixed during a micro-batch, so a checkpoint's recompute repeats the first pass exactly."""
 
-    def __init__(self, recipe: Recipe, device: torch.device) -> None:
-        self.recipe = recipe
+    def __init__(self, engine: Engine) -> None:
+        self.engine = engine
+        self.reset()
+
+    def reset(self) -> None:
+        recipe, device = self.engine.recipe, self.engine.device
         hybrid = recipe.fp8_format == "HYBRID"
         self.forward_format = (
             (torch.float8_e4m3fn, E4M3_LIMITS[recipe.emulate]) if hybrid else (torch.float8_e5m2, E5M2_LIMIT)
@@ -36,42 +40,45 @@ class EmulatedKernel(Kernel):
         self.scales = torch.ones(2, 3, device=device)
         self.history = torch.zeros(recipe.amax_history_len, 3, device=device)
         self.amax = torch.zeros(3, device=device)
-        self.calls = 0
-        self.used = False
+        self.kept: dict[torch.dtype, torch.Tensor] = {}  # the weight's casts
 
     def __call__(self, inputs: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
-        self.used = True
+        self.called = True
         dtype = compute_dtype(inputs)
         with torch.autocast(inputs.device.type, enabled=False):
             output = _Fp8Linear.apply(inputs.reshape(-1, inputs.shape[-1]).to(dtype), weight, bias, self)
         return output.view(*inputs.shape[:-1], -1)
 
     def observe(self, slot: int, tensor: torch.Tensor) -> None:
-        self.amax[slot] = torch.maximum(self.amax[slot], largest_magnitude(tensor))
+        if self.engine.measuring:
+            self.amax[slot] = torch.maximum(self.amax[slot], largest_magnitude(tensor))
+
+    def cast_weight(self, weight: torch.Tensor, scale: torch.Tensor, dtype: torch.dtype, limit: float) -> torch.Tensor:
+        kept = {} if self.is_first_microbatch is None else self.kept
+        if dtype not in kept:
+            kept[dtype] = to_fp8(weight, scale, dtype, limit)
+        return kept[dtype]
 
     def calibrate(self, amax: torch.Tensor, dtype: torch.dtype) -> None:
         self.amax = amax
-        self.advance(force=True)
+        self.absorb(update=True)
 
-    def advance(self, force: bool = False) -> None:
-        """Close a micro-batch, on the schedule of Intel's engine."""
-        interval = self.recipe.interval
-        self.calls += 1
-        if force or self.calls % interval >= interval - len(self.history):
-            self.history = torch.cat([self.amax.nan_to_num(0.0, 0.0)[None], self.history[:-1]])
-        if force or (self.calls + 1) % interval == 0:
-            amax = self.history.amax(0)
-            exponent = (torch.log2(self.limits / amax).floor() - self.recipe.margin).clamp(-120, 120)
-            self.scales = torch.where(amax > 0, torch.exp2(exponent), self.scales)
+    def absorb(self, update: bool) -> None:
+        """Close a micro-batch that was measured."""
+        self.history = torch.cat([self.amax.nan_to_num(0.0, 0.0)[None], self.history[:-1]])
         self.amax = torch.zeros_like(self.amax)
-        self.used = False
+        if update:
+            amax = self.history.amax(0)
+            exponent = (torch.log2(self.limits / amax).floor() - self.engine.recipe.margin).clamp(-120, 120)
+            self.scales = torch.where(amax > 0, torch.exp2(exponent), self.scales)
 
     def state(self) -> dict[str, object]:
-        return {"scales": self.scales, "history": self.history, "calls": self.calls}
+        return {"scales": self.scales, "history": self.history}
 
     def load_state(self, state: dict[str, Any]) -> None:
         self.scales, self.history = state["scales"].to(self.scales), state["history"].to(self.history)
-        self.calls = state["calls"]
+        if "calls" in state:  # the first release counted in each layer
+            self.engine.micro_batches = max(self.engine.micro_batches, state["calls"])
 
 
 class _Fp8Linear(torch.autograd.Function):
@@ -87,7 +94,7 @@ class _Fp8Linear(torch.autograd.Function):
         ctx.save_for_backward(kept, weight)
         ctx.kernel, ctx.scales = kernel, backward
         left = to_fp8(inputs, forward[INPUT], *kernel.forward_format).float()
-        right = to_fp8(rounded, forward[WEIGHT], *kernel.forward_format).float()
+        right = kernel.cast_weight(rounded, forward[WEIGHT], *kernel.forward_format).float()
         output = (left @ right.T).div_(forward[INPUT] * forward[WEIGHT])
         return (output if bias is None else output.add_(bias.to(inputs.dtype))).to(inputs.dtype)
 
@@ -95,13 +102,13 @@ class _Fp8Linear(torch.autograd.Function):
     def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         (kept, weight), scales = ctx.saved_tensors, ctx.scales
         ctx.kernel.observe(GRADIENT, gradient)
-        cast = to_fp8(gradient, scales[GRADIENT], torch.float8_e5m2, E5M2_LIMIT).float()
+        left = to_fp8(gradient, scales[GRADIENT], torch.float8_e5m2, E5M2_LIMIT).float()
         for_inputs = for_weight = for_bias = None
         if ctx.needs_input_grad[0]:
-            right = to_fp8(weight.to(gradient.dtype), scales[WEIGHT], torch.float8_e5m2, E5M2_LIMIT).float()
-            for_inputs = (cast @ right).div_(scales[GRADIENT] * scales[WEIGHT]).to(gradient.dtype)
+            right = ctx.kernel.cast_weight(weight.to(gradient.dtype), scales[WEIGHT], torch.float8_e5m2, E5M2_LIMIT)
+            for_inputs = (left @ right.float()).div_(scales[GRADIENT] * scales[WEIGHT]).to(gradient.dtype)
         if ctx.needs_input_grad[1]:
-            for_weight = (cast.T @ kept.float()).div_(scales[GRADIENT] * scales[INPUT]).to(gradient.dtype)
+            for_weight = (left.T @ kept.float()).div_(scales[GRADIENT] * scales[INPUT]).to(gradient.dtype)
         if ctx.needs_input_grad[2]:
             for_bias = gradient.sum(0)
         return for_inputs, for_weight, for_bias, None
@@ -110,18 +117,22 @@ class _Fp8Linear(torch.autograd.Function):
 class Emulation(Engine):
     name = "emulation"
 
-    def __init__(self, recipe: Recipe, device: torch.device) -> None:
-        self.recipe, self.device = recipe, device
+    def start(self, recipe: Recipe) -> None:
+        super().start(recipe)
+        for kernel in cast(list[EmulatedKernel], self.kernels):
+            kernel.reset()
         self.description = f"emulated with {recipe.emulate.capitalize()}'s limits (shows accuracy, is not faster)"
-        self.kernels: list[EmulatedKernel] = []
 
-    def kernel(self, in_features: int, out_features: int, bias: bool) -> Kernel:
-        self.kernels.append(EmulatedKernel(self.recipe, self.device))
-        return self.kernels[-1]
+    def _new_kernel(self, in_features: int, out_features: int, bias: bool) -> Kernel:
+        return EmulatedKernel(self)
 
     @contextmanager
-    def micro_batch(self) -> Iterator[None]:
+    def _running(self) -> Iterator[None]:
+        kernels = cast(list[EmulatedKernel], self.kernels)
+        for kernel in kernels:
+            if not kernel.has_cast:
+                kernel.kept.clear()
         yield
-        for kernel in self.kernels:
-            if kernel.used:
-                kernel.advance()
+        for kernel in kernels if self.measuring else ():
+            if kernel.called:
+                kernel.absorb(update=(self.micro_batches + 1) % self.recipe.interval == 0)

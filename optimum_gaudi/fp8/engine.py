@@ -1,15 +1,23 @@
 """What an FP8 engine provides."""
 
 from abc import ABC, abstractmethod
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any, Protocol
 
 import torch
 from torch import nn
 
+from .recipe import Recipe
+
 
 class Kernel(ABC):
     """The FP8 matrix product of one layer, with its scales. It owns no weights."""
+
+    # As Intel's engine names it. True: cast the weight and keep the cast. False: use the kept one. None: keep none.
+    is_first_microbatch: bool | None = None
+    called = False  # in this micro-batch. A call only sets it, since a compiled graph would depend on what it reads
+    has_cast = False  # of the weight as it is now, and with the scale of the next call
 
     @abstractmethod
     def __call__(self, inputs: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
@@ -44,12 +52,50 @@ class Engine(ABC):
     description: str
     traceable = False  # whether torch.compile may look inside the kernels
 
-    @abstractmethod
-    def kernel(self, in_features: int, out_features: int, bias: bool) -> Kernel: ...
+    def __init__(self, recipe: Recipe, device: torch.device) -> None:
+        self.device = device
+        self.kernels: list[Kernel] = []
+        self.start(recipe)
 
-    def micro_batch(self) -> AbstractContextManager[None]:
-        """Spans one forward and backward pass."""
-        return nullcontext()
+    def start(self, recipe: Recipe) -> None:
+        """Begin anew, as before a checkpoint is loaded."""
+        self.recipe = recipe
+        self.micro_batches = 0  # so far, with the present one
+
+    @property
+    def measuring(self) -> bool:
+        return self.recipe.measures(self.micro_batches)
+
+    @property
+    def measures_once(self) -> bool:
+        """Whether the recipe measures one micro-batch in several, and takes new scales right after it."""
+        return self.recipe.interval > self.recipe.amax_history_len == 1
+
+    def kernel(self, in_features: int, out_features: int, bias: bool) -> Kernel:
+        self.kernels.append(self._new_kernel(in_features, out_features, bias))
+        return self.kernels[-1]
+
+    @abstractmethod
+    def _new_kernel(self, in_features: int, out_features: int, bias: bool) -> Kernel: ...
+
+    @contextmanager
+    def micro_batch(self, same_weights: bool | None = None) -> Iterator[None]:
+        """Spans one forward and backward pass.
+
+        `same_weights` says whether they are those of the one before. With None, no cast of a weight is kept.
+        """
+        self.micro_batches += 1
+        keeps = same_weights is not None and self.measures_once
+        for kernel in self.kernels:
+            kernel.has_cast &= keeps and bool(same_weights) and not self.measuring  # it is the cast that measures
+            kernel.is_first_microbatch, kernel.called = not kernel.has_cast if keeps else None, False
+        with self._running():
+            yield
+        for kernel in self.kernels:
+            kernel.has_cast |= kernel.called and keeps and not self.measuring
+
+    @abstractmethod
+    def _running(self) -> AbstractContextManager[None]: ...
 
     def adapt_checkpointing(self, model: nn.Module) -> None:
         """Make the recompute of checkpointed layers use the scales of their first pass."""

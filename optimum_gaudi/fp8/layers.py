@@ -7,43 +7,34 @@ import torch
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
+from ..experts import set_runner
 from ..forwards import LinearPart, StandIn, replace_forward, stand_in_of
 from ..internals import whole_shape
-from ..tensors import compute_dtype
-from .emulation import GRADIENT, INPUT, WEIGHT, largest_magnitude
+from ..structure import adapts_parameters
 from .engine import Engine, Fp8Layer
-from .recipe import Recipe
+from .experts import Fp8Experts
+from .product import Product
 from .selection import select_layers
 
 
-class Fp8Forward(StandIn):
-    """Runs one linear layer in FP8.
-
-    Delayed scaling takes each scale from the magnitudes of earlier micro-batches. The first one has none before it,
-    so it runs in full precision and measures them.
-    """
+class Fp8Forward(Product, StandIn):
+    """Runs one linear layer in FP8."""
 
     module: nn.Linear | Conv1D
 
     def __init__(self, module: nn.Linear | Conv1D, engine: Engine) -> None:
-        self.module, self.traceable = module, engine.traceable
-        earlier = stand_in_of(module)
+        self.module, earlier = module, stand_in_of(module)
         if isinstance(earlier, Fp8Forward):  # from another trainer
             earlier = earlier.part
         self.part: LinearPart | None = earlier if isinstance(earlier, LinearPart) else None
         shape = self.part.shape if self.part else whole_shape(module.weight)
         in_features, out_features = shape if isinstance(module, Conv1D) else shape[::-1]
-        self.kernel = engine.kernel(in_features, out_features, module.bias is not None)
-        self._dtype = torch.float32
-        self.active = self.measured = self._needs_gradient = False
-        self._seen: dict[int, torch.Tensor] = {}
+        super().__init__(engine, in_features, out_features, module.bias is not None)
 
     def __call__(self, input: torch.Tensor) -> torch.Tensor:
         if not self.active or input.numel() == 0:
             return self._plain(input)
-        if not self.measured:
-            return self._measuring(input)
-        return self._in_fp8(input) if self.traceable else self._in_fp8_uncompiled(input)
+        return self.multiply(input, *self._operands(), self._plain)
 
     def _plain(self, inputs: torch.Tensor) -> torch.Tensor:
         return self.part(inputs) if self.part else self.original(inputs)
@@ -52,71 +43,50 @@ class Fp8Forward(StandIn):
         weight = self.module.weight.T if isinstance(self.module, Conv1D) else self.module.weight
         return self.part.operands() if self.part else (weight, self.module.bias)
 
-    def _in_fp8(self, inputs: torch.Tensor) -> torch.Tensor:
-        return self.kernel(inputs, *self._operands())
-
-    _in_fp8_uncompiled = torch.compiler.disable(_in_fp8)
-
-    @torch.compiler.disable
-    def _measuring(self, inputs: torch.Tensor) -> torch.Tensor:
-        self._dtype = dtype = compute_dtype(inputs)
-        self._observe(INPUT, inputs, dtype)
-        self._observe(WEIGHT, self._operands()[0], dtype)
-        # A copy, since a hook on a view is lost when the model changes the view in place.
-        output = self._plain(inputs).clone()
-        if output.requires_grad:
-            self._needs_gradient = True
-            output.register_hook(lambda gradient: self._observe(GRADIENT, gradient, dtype))
-        return output
-
-    def _observe(self, slot: int, tensor: torch.Tensor | None, dtype: torch.dtype) -> None:
-        if tensor is not None:
-            amax = largest_magnitude(tensor).to(dtype).float()
-            self._seen[slot] = torch.maximum(self._seen.get(slot, amax), amax)
-
-    def finish_measuring(self) -> None:
-        seen, self._seen = self._seen, {}
-        if not seen or (self._needs_gradient and GRADIENT not in seen):
-            return
-        # Zero says nothing about the range to come (a batch with no labels, a gate that starts closed).
-        values = torch.stack(list(seen.values()))
-        if bool(((values > 0) & values.isfinite()).all()):
-            amax = torch.stack([seen[INPUT], seen[WEIGHT], seen.get(GRADIENT, seen[INPUT] * 0)])
-            self.kernel.calibrate(amax, self._dtype)
-            self.measured = True
-
-    def state(self) -> object:
-        return self.kernel.state()
-
-    def load_state(self, state: object) -> None:
-        self.kernel.load_state(state)
-
 
 class Fp8Layers:
     """The converted layers of one model."""
 
-    def __init__(self, model: nn.Module, recipe: Recipe, engine: Engine) -> None:
-        self.recipe, self.engine = recipe, engine
-        self.selection = select_layers(model, recipe.exclude_modules)
+    def __init__(self, model: nn.Module, engine: Engine, keeps_casts: bool) -> None:
+        """`keeps_casts` allows an FP8 copy of the weights between the micro-batches of an optimizer step."""
+        self.engine, self.keeps_casts = engine, keeps_casts and not adapts_parameters(model)
+        self.selection = select_layers(model, engine.recipe.exclude_modules)
         self._linears = {name: Fp8Forward(module, engine) for name, module in self.selection.layers.items()}
+        self._experts = {name: Fp8Experts(module, engine) for name, module in self.selection.experts.items()}
         self.layers: dict[str, Fp8Layer] = dict(self._linears)  # a device may add its attention layers
+        for name, experts in self._experts.items():
+            self.layers |= experts.named_products(name)
+        self.takes_experts = True
         self.attach(model)
 
     def attach(self, model: nn.Module) -> None:
         """Again before each run: checkpointing may have been turned on, or another trainer may have used the model."""
         for linear in self._linears.values():
             replace_forward(linear)
+        for experts in self._experts.values():
+            set_runner(experts.module, "fp8", experts)
         self.engine.adapt_checkpointing(model)
+
+    def leave_out_experts(self) -> None:
+        self.takes_experts = False
+        for name, experts in self._experts.items():
+            for key in experts.named_products(name):
+                self.layers.pop(key, None)  # so they never become active
+
+    @property
+    def measured(self) -> bool:
+        """Whether the micro-batch that measures the first scales is over."""
+        return any(layer.measured for layer in self.layers.values())
 
     def describe(self) -> str:
         return f"{self.engine.description}; {self.selection.describe()}"
 
     @contextmanager
-    def micro_batch(self) -> Iterator[None]:
-        """FP8 is on inside this block only, which must span forward and backward."""
+    def micro_batch(self, same_weights: bool | None) -> Iterator[None]:
+        """FP8 is on inside this block only, which must span forward and backward. See `Engine.micro_batch`."""
         self._activate(True)
         try:
-            with self.engine.micro_batch():
+            with self.engine.micro_batch(same_weights if self.keeps_casts else None):
                 yield
         finally:
             self._activate(False)

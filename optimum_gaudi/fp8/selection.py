@@ -10,6 +10,7 @@ import torch
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
+from ..experts import find_experts, stacks
 from ..internals import run_with_weights, whole_shape
 from ..structure import adapter_modules, base_layer, find_blocks, pretrained_model
 
@@ -20,12 +21,14 @@ _ROUTER_ROLES = re.compile(r"(^|[._])(router|gating)($|[._])")
 @dataclass
 class Selection:
     layers: dict[str, nn.Linear | Conv1D]
+    experts: dict[str, nn.Module]
     left_out: Counter[str]
     share: float
 
     def describe(self) -> str:
         reasons = ", ".join(f"{number} {reason}" for reason, number in self.left_out.items()) or "none"
-        return f"{len(self.layers)} layers converted, {self.share:.0%} of the matrix weights; left out: {reasons}"
+        converted = f"{len(self.layers)} layers" + (f" and {len(self.experts)} sets of experts" if self.experts else "")
+        return f"{converted} converted, {self.share:.0%} of the matrix weights; left out: {reasons}"
 
 
 def select_layers(model: nn.Module, excluded: tuple[str, ...] = ()) -> Selection:
@@ -35,8 +38,9 @@ def select_layers(model: nn.Module, excluded: tuple[str, ...] = ()) -> Selection
         for name, module in model.named_modules()
         if isinstance(module, nn.Linear | Conv1D) and module not in adapters
     }
+    mixtures = find_experts(model)
     for pattern in excluded:
-        if not any(_matches(name, pattern) for name in linears):
+        if not any(_matches(name, pattern) for name in (*linears, *mixtures)):
             raise ValueError(
                 f"fp8_config exclude_modules: '{pattern}' matches no linear layer. "
                 f"Use a name or glob such as '{next(iter(linears), 'layers.0.*')}'."
@@ -54,6 +58,9 @@ def select_layers(model: nn.Module, excluded: tuple[str, ...] = ()) -> Selection
             left_out["custom or quantized layer(s)"] += 1
         else:
             layers[name] = module
+    experts = {name: m for name, m in mixtures.items() if not any(_matches(name, pattern) for pattern in excluded)}
+    if len(experts) < len(mixtures):
+        left_out["excluded by fp8_config"] += len(mixtures) - len(experts)
     others = {
         weight
         for module in model.modules()
@@ -61,11 +68,13 @@ def select_layers(model: nn.Module, excluded: tuple[str, ...] = ()) -> Selection
         for weight in module.parameters(recurse=False)
         if sum(size > 1 for size in whole_shape(weight)) >= 2
     }
-    if others:
-        left_out["other weight(s), such as fused experts or convolutions"] = len(others)
+    if unstacked := others - {weight for module in mixtures.values() for weight in module.parameters()}:
+        left_out["other weight(s), such as routers or convolutions"] = len(unstacked)
+    converted = {module.weight for module in layers.values()}
+    converted |= {stack.weight for module in experts.values() for stack in stacks(module)}
     total = _size(others | {module.weight for module in linears.values()})
-    selection = Selection(layers, left_out, _size({module.weight for module in layers.values()}) / max(total, 1))
-    if not layers:
+    selection = Selection(layers, experts, left_out, _size(converted) / max(total, 1))
+    if not converted:
         raise ValueError(
             f"fp8=True found nothing to convert in {type(model).__name__} ({selection.describe()}). FP8 needs "
             "nn.Linear or Conv1D layers other than heads and routers. Train this model with fp8=False."

@@ -23,7 +23,6 @@ from .engine import Engine, Kernel
 from .recipe import Recipe
 
 IMPORT_PATHS = ("intel_transformer_engine", "habana_frameworks.torch.hpex.experimental.transformer_engine")
-Tensors = tuple[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor | None]  # query, key, value and mask
 
 
 def _import_engine() -> ModuleType:
@@ -44,9 +43,13 @@ class TransformerEngine(Engine):
     description = "Intel's Transformer Engine"
 
     def __init__(self, recipe: Recipe, device: torch.device, minimize_memory: bool) -> None:
-        self._package, self.device, self.minimize_memory = _import_engine().__name__, device, minimize_memory
+        self._package, self.minimize_memory = _import_engine().__name__, minimize_memory
         self.traceable = os.environ.get("PT_TE_CUSTOM_OP") == "1"
-        self.recipe = self.te.recipe.DelayedScaling(
+        super().__init__(recipe, device)
+
+    def start(self, recipe: Recipe) -> None:
+        super().start(recipe)
+        self.scaling = self.te.recipe.DelayedScaling(
             margin=recipe.margin,
             interval=recipe.interval,
             fp8_format=self.te.recipe.Format[recipe.fp8_format],
@@ -59,15 +62,17 @@ class TransformerEngine(Engine):
     def te(self) -> ModuleType:
         return sys.modules[self._package]  # by name, since a model that holds a module cannot be copied
 
-    def kernel(self, in_features: int, out_features: int, bias: bool) -> Kernel:
+    def _new_kernel(self, in_features: int, out_features: int, bias: bool) -> Kernel:
         return _Linear(self, in_features, out_features, bias)
 
-    def micro_batch(self) -> AbstractContextManager[None]:
-        return self.te.fp8_autocast(enabled=True, fp8_recipe=self.recipe)
+    def _running(self) -> AbstractContextManager[None]:
+        # A kept cast is wrong once its scale has changed, so we say when that happens, not the engine's own counter.
+        forced = self.measuring if self.measures_once else None
+        return self.te.fp8_autocast(enabled=True, force_measurement=forced, fp8_recipe=self.scaling)
 
     def measure(self, forward: Callable[[], torch.Tensor], gradient: torch.Tensor) -> None:
         """One throw-away pass. The module takes its scales from it at its next call."""
-        with torch.enable_grad(), self.te.fp8_autocast(enabled=True, force_measurement=True, fp8_recipe=self.recipe):
+        with torch.enable_grad(), self.te.fp8_autocast(enabled=True, force_measurement=True, fp8_recipe=self.scaling):
             forward().backward(gradient)
 
     def adapt_checkpointing(self, model: nn.Module) -> None:
@@ -88,7 +93,7 @@ class TransformerEngine(Engine):
         return stock(marked, *inputs, use_reentrant=True)
 
 
-def _read_state(module: nn.Module) -> tuple[str, object]:
+def read_state(module: nn.Module) -> tuple[str, object]:
     """The engine's state as plain values. Only bytes that this process has just made are unpickled."""
     state = module.get_extra_state()
     if isinstance(state, io.BytesIO):
@@ -98,7 +103,7 @@ def _read_state(module: nn.Module) -> tuple[str, object]:
     return "plain", state
 
 
-def _write_state(module: nn.Module, saved: Any) -> None:
+def write_state(module: nn.Module, saved: Any) -> None:
     form, state = saved
     if form == "pickle":
         state = torch.frombuffer(bytearray(pickle.dumps(state)), dtype=torch.uint8)
@@ -120,7 +125,8 @@ class _Linear(Kernel):
         )
 
     def __call__(self, inputs: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
-        return self.module(inputs, weight=weight.contiguous(), bias=bias)
+        self.called = True
+        return self.module(inputs, weight=weight.contiguous(), bias=bias, is_first_microbatch=self.is_first_microbatch)
 
     def calibrate(self, amax: torch.Tensor, dtype: torch.dtype) -> None:
         # Constant tensors with the measured magnitudes: the real ones are gone, or back in their shards.
@@ -128,55 +134,10 @@ class _Linear(Kernel):
         shapes = ((1, columns), (rows, columns), (1, rows))
         inputs, weight, gradient = (value.expand(shape).clone() for value, shape in zip(values, shapes, strict=True))
         bias = gradient.new_zeros(rows) if self.has_bias else None
-        self.engine.measure(lambda: self(inputs.requires_grad_(), weight, bias), gradient)
+        self.engine.measure(lambda: self.module(inputs.requires_grad_(), weight=weight, bias=bias), gradient)
 
     def state(self) -> object:
-        return _read_state(self.module)
+        return read_state(self.module)
 
     def load_state(self, state: object) -> None:
-        _write_state(self.module, state)
-
-
-class Fp8Attention:
-    """One attention layer on the engine's FusedAttention. Its first micro-batch runs on FusedSDPA and measures."""
-
-    def __init__(self, engine: TransformerEngine, fused: Any, recompute: bool) -> None:
-        self.engine, self.fused, self.recompute = engine, fused, recompute
-        self.active = self.measured = False
-        self._module: Any = None
-        self._saved: object = None
-        self._sample: tuple[Tensors, torch.Tensor, bool, str] | None = None
-
-    @torch.compiler.disable
-    def __call__(self, tensors: Tensors, dropout: float, causal: bool, scale: float, softmax: str) -> torch.Tensor:
-        if self.active and self._module is None:  # only a call tells the scale and the dropout
-            self._module = self.engine.te.FusedAttention(
-                scale=scale, attention_dropout=dropout, enable_recompute=self.recompute
-            )
-        if self.active and self.measured:
-            if self._saved is not None:
-                _write_state(self._module, self._saved)
-                self._saved = None
-            return self._module(*tensors, is_causal=causal, softmax_mode=softmax)
-        output = self.fused.apply(*tensors, dropout, causal, scale, softmax, self.recompute)
-        if self.active and output.requires_grad:
-            # The first example only, which bounds what is held until the micro-batch ends.
-            first = [None if tensor is None else tensor[:1].detach().clone() for tensor in tensors]
-            output.register_hook(lambda grad: setattr(self, "_sample", (first, grad[:1].clone(), causal, softmax)))
-        return output
-
-    def finish_measuring(self) -> None:
-        sample, self._sample = self._sample, None
-        if sample is None or not bool(sample[1].any()):
-            return
-        (*inputs, mask), gradient, causal, softmax = sample
-        inputs = [tensor.requires_grad_() for tensor in inputs]
-        for _ in range(3):  # the inner tensors are measured rightly only once those before them have scales
-            self.engine.measure(lambda: self._module(*inputs, mask, is_causal=causal, softmax_mode=softmax), gradient)
-        self.measured = True
-
-    def state(self) -> object:
-        return self._saved or _read_state(self._module)
-
-    def load_state(self, state: object) -> None:
-        self._saved = state
+        write_state(self.module, state)

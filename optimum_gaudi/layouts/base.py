@@ -11,6 +11,7 @@ from typing import Literal, TypeVar
 import torch
 from accelerate import Accelerator
 from torch import nn
+from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
 from ..devices.base import Device, OptimizerChoice
@@ -29,6 +30,8 @@ class Layout(ABC):
     storage: Literal["whole", "shards", "deepspeed"]  # how checkpoints hold it; see checkpoints/stores.py
     tp_size = 1  # the ranks that work on the same batch
     row_multiple = 1  # what the rows of this process's batches should divide by
+    shards_weights = True
+    no_compile_reason: str | None = None  # why blocks are not compiled unless the user asks for it
     no_replay_reason: str | None = "weights are gathered layer by layer"  # why a device cannot record its steps
 
     def __init__(self, settings: LayoutSettings, device: Device) -> None:
@@ -74,7 +77,11 @@ class Layout(ABC):
         """Called as each training run starts. `wrapped` is the trainer's `model_wrapped`."""
 
     def adamw(self, stock: OptimizerChoice, parameters: list[nn.Parameter]) -> OptimizerChoice:
-        return self.device.adamw(stock, parameters, whole=False)
+        return self.device.adamw(stock, self.steps_plain_fp32(parameters))
+
+    def steps_plain_fp32(self, parameters: list[nn.Parameter]) -> bool:
+        """Whether the optimizer of these trained parameters will get fp32 tensors that are no DTensors."""
+        return all(p.dtype == torch.float32 and not isinstance(p, DTensor) for p in parameters)
 
     def build_optimizer(self, model: nn.Module, create: Callable[[], Optimizer]) -> Optimizer:
         """`create` is the user's or stock's code, which should see the model as it was built."""

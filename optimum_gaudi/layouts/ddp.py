@@ -10,7 +10,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from .. import ranks
-from ..devices.base import Device, OptimizerChoice
+from ..devices.base import Device
 from ..internals import forget_accelerate, hiding_from_ddp, ignored_by_ddp
 from ..settings import LayoutSettings
 from ..structure import unique_tensors
@@ -23,6 +23,7 @@ from .pieces import local
 
 class Ddp(Layout):
     storage = "whole"
+    shards_weights = False
     no_replay_reason = None
     _fused_clip: Callable[[], torch.Tensor] | None = None
     _weights: Mapping[str, nn.Parameter] = {}  # empty unless there are several ranks
@@ -71,9 +72,6 @@ class Ddp(Layout):
     def check_optimizer(self, optimizer: Optimizer) -> None:
         if hasattr(optimizer, "fused_backward"):
             require_step_after_backward("lomo")
-
-    def adamw(self, stock: OptimizerChoice, parameters: list[nn.Parameter]) -> OptimizerChoice:
-        return self.device.adamw(stock, parameters, whole=True)
 
     def after_optimizer(self, wrapped: nn.Module, parameters: list[nn.Parameter], max_norm: float) -> None:
         super().after_optimizer(wrapped, parameters, max_norm)

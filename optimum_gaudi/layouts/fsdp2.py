@@ -35,6 +35,17 @@ class Fsdp2(Fsdp):
             self.split = TensorParallel(model, self.mesh["tp"])
 
     def shard(self, model: nn.Module, dtypes: dict[str, torch.dtype]) -> nn.Module:
+        try:
+            return self._shard(model, dtypes)
+        except Exception as error:
+            if self.device.torch_device.type == "hpu":
+                error.add_note(
+                    'FSDP2 could not be set up. On Gaudi, Intel validates only FSDP1: pass fsdp_config={"version": 1}'
+                    + (", and drop tensor_parallel_size." if self.split else ".")
+                )
+            raise
+
+    def _shard(self, model: nn.Module, dtypes: dict[str, torch.dtype]) -> nn.Module:
         whole, empty = self.kept_whole(model), {}
         for name, tensor in unique_tensors(model).items():
             dtype = dtypes.get(name, tensor.dtype)

@@ -23,8 +23,8 @@ from .optimizer_copy import copy_optimizer
 from .pieces import local
 
 _KNOWN = (Adagrad, Adam, AdamW, RMSprop, SGD)  # not their subclasses
-# A copy of one of these would share the state that its compiled code keeps.
-_KNOWN_MODULES = ("deepspeed.ops.adagrad.", "deepspeed.ops.adam.", "deepspeed.ops.lion.")
+# Vendors' fused optimizers. A copy of one would share the state that its compiled code keeps.
+_KNOWN_MODULES = ("optimum_gaudi.devices.", "deepspeed.ops.adagrad.", "deepspeed.ops.adam.", "deepspeed.ops.lion.")
 _proven: WeakSet[Optimizer] = WeakSet()
 
 # Large enough for quantized and factored state. The piece starts in the middle of a block of any usual size.

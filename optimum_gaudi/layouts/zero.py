@@ -60,7 +60,8 @@ class Zero(Layout):
     def __init__(self, settings: LayoutSettings, device: Device, plugin: DeepSpeedPlugin) -> None:
         super().__init__(settings, device)
         check_names(DEEPSPEED_NAMES)
-        self.plugin = plugin
+        self.plugin, self.shards_weights = plugin, plugin.zero_stage == 3
+        self.no_compile_reason = "ZeRO-3 gathers weights in hooks inside each block" if self.shards_weights else None
         self.trained: dict[str, nn.Parameter] = {}  # until the warning that one was not used
         self.used: set[torch.Tensor] = set()  # in this step
         self.recorder: Lockstep | None = None
@@ -133,6 +134,11 @@ class Zero(Layout):
                 "run. Evaluate first with eval_on_start=True, and train further with a new trainer and a model "
                 "loaded afresh. Or use fsdp=True (FSDP2) or DDP."
             )
+
+    def steps_plain_fp32(self, parameters: list[nn.Parameter]) -> bool:
+        """Each stage hands the optimizer flat fp32 copies, which are on the host if it is offloaded."""
+        on_device = self.plugin.offload_optimizer_device in (None, "none")
+        return on_device if self.plugin.zero_stage else super().steps_plain_fp32(parameters)
 
     def check_optimizer(self, optimizer: Optimizer) -> None:
         if self.plugin.zero_stage:

@@ -35,7 +35,8 @@ def is_private(tensor: torch.Tensor) -> bool:
 @contextmanager
 def releasing_freed_memory() -> Iterator[None]:
     """glibc keeps freed blocks of up to 32 MiB, which over a model's tensors adds up to more than a shard."""
-    mallopt = getattr(ctypes.CDLL(None), "mallopt", None) if "MALLOC_MMAP_THRESHOLD_" not in os.environ else None
+    process = ctypes.CDLL(None)
+    mallopt = getattr(process, "mallopt", None) if "MALLOC_MMAP_THRESHOLD_" not in os.environ else None
     if mallopt is not None:
         mallopt(_MMAP_THRESHOLD, _SMALL)
     try:
@@ -44,6 +45,8 @@ def releasing_freed_memory() -> Iterator[None]:
         if mallopt is not None:  # the values that glibc settles on by itself
             mallopt(_MMAP_THRESHOLD, 32 << 20)
             mallopt(_TRIM_THRESHOLD, 64 << 20)
+        if hasattr(process, "MallocExtension_ReleaseFreeMemory"):  # tcmalloc, as in Intel's image, ignores mallopt
+            process.MallocExtension_ReleaseFreeMemory()
 
 
 class Scratch:

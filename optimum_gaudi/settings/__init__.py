@@ -31,7 +31,6 @@ class HpuSettings(Settings):
     flash_attention_fp8: bool
     flash_attention_recompute: bool | None
     max_hpu_graphs: int | None
-    minimize_memory: bool
     pipelining_fwd_bwd: bool
     use_hpu_graphs_for_inference: bool
     use_hpu_graphs_for_training: bool
@@ -51,7 +50,7 @@ class DeviceSettings(HpuSettings):
     fsdp: bool
     gradient_accumulation_steps: int
     optim: str
-    torch_compile: bool
+    torch_compile: bool | None
 
 
 @dataclass(frozen=True)
@@ -66,8 +65,8 @@ class LayoutSettings(Settings):
 
 @dataclass(frozen=True)
 class CompileSettings(Settings):
-    torch_compile: bool
-    torch_compile_backend: str
+    torch_compile: bool | None
+    torch_compile_backend: str | None
     torch_compile_mode: str | None
     use_regional_compilation: bool | None
     compile_dynamic: bool | None

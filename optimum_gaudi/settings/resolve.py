@@ -8,9 +8,9 @@ from transformers.training_args import OptimizerNames
 from transformers.utils import is_torch_hpu_available, is_torch_xla_available
 
 from .. import ranks
-from ..devices import device_for
+from ..devices import device_for, hpu_process
 from ..devices.xla import start_spmd
-from ..fp8.recipe import Recipe
+from ..fp8.recipe import FIRST_RELEASE, Recipe
 from ..layouts import zero
 from ..layouts.optimizers import require_step_after_backward
 from ..loading.pretrained import LoadingPlan, set_loading_plan
@@ -23,6 +23,7 @@ from .old_flags import translate
 if TYPE_CHECKING:
     from ..training_args import GaudiArgumentsMixin
 
+_SINCE_FIRST_RELEASE = "_has_cheap_fp8_defaults"  # the arguments that it pickled lack this attribute
 _FP8_OPTIONS = ("fp8_config", "flash_attention_fp8", "minimize_memory")
 _COMPILE_OPTIONS = (
     "allow_unspec_int_on_nn_module",
@@ -36,18 +37,27 @@ _COMPILE_OPTIONS = (
 def before_connecting(args: "GaudiArgumentsMixin") -> None:
     """What must be decided before stock's own set-up connects the ranks."""
     ranks.export_mpi_variables()
+    vars(args)[_SINCE_FIRST_RELEASE] = True
     translate(args)
     _choose_device(args)
-    prefers_version_1 = is_torch_hpu_available() and not args.use_cpu and args.tensor_parallel_size == 1
+    on_hpu = is_torch_hpu_available() and not args.use_cpu
+    prefers_version_1 = on_hpu and args.tensor_parallel_size == 1
     args.fsdp, args.fsdp_config = normalize_fsdp(args.fsdp, args.fsdp_config, prefers_version_1)
     _validate(args)
     if args.deepspeed:
         zero.check_launch()
+    if on_hpu:
+        hpu_process.contain_deepspeed(bool(args.deepspeed) or args.full_determinism)
+        hpu_process.acquire_card()
 
 
 def device_settings(args: "GaudiArgumentsMixin") -> DeviceSettings:
     non_blocking = args.non_blocking_data_copy or getattr(args.accelerator_config, "non_blocking", False)
     return DeviceSettings.read(args, non_blocking_data_copy=non_blocking, deepspeed=args.deepspeed_plugin is not None)
+
+
+def fp8_recipe(args: "GaudiArgumentsMixin") -> Recipe:
+    return Recipe.from_config(args.fp8_config, None if _SINCE_FIRST_RELEASE in vars(args) else FIRST_RELEASE)
 
 
 def _validate(args: "GaudiArgumentsMixin") -> None:
@@ -57,10 +67,7 @@ def _validate(args: "GaudiArgumentsMixin") -> None:
         args.shape_buckets = sorted(filter(None, args.shape_buckets))
     elif args.shape_buckets not in (None, True, False):
         raise ValueError(f"shape_buckets={args.shape_buckets!r} is not a list of lengths. Pass one, as in [128, 512].")
-    compiling = args.torch_compile or args.torch_compile_backend or args.torch_compile_mode
-    for parent, on, children in (("fp8", args.fp8, _FP8_OPTIONS), ("torch_compile", compiling, _COMPILE_OPTIONS)):
-        if not on and (idle := [name for name in children if getattr(args, name)]):
-            warn_rank_zero(f"These options have no effect without {parent}=True: {', '.join(idle)}.")
+    _warn_if_idle(args, "fp8", args.fp8, _FP8_OPTIONS)
     Recipe.from_config(args.fp8_config)
     if isinstance(args.fp8_config, os.PathLike):
         args.fp8_config = os.fspath(args.fp8_config)
@@ -87,6 +94,11 @@ def _validate(args: "GaudiArgumentsMixin") -> None:
             "parallelism_config does not go with fsdp here, as the trainer builds the mesh. Use tensor_parallel_size, "
             "context_parallel_size or fsdp='hybrid_shard'."
         )
+
+
+def _warn_if_idle(args: "GaudiArgumentsMixin", parent: str, on: bool, children: tuple[str, ...]) -> None:
+    if not on and (idle := [name for name in children if getattr(args, name)]):
+        warn_rank_zero(f"These options have no effect without {parent}=True: {', '.join(idle)}.")
 
 
 def _choose_device(args: "GaudiArgumentsMixin") -> None:
@@ -118,6 +130,7 @@ def after_connecting(args: "GaudiArgumentsMixin") -> None:
     """What depends on the device that stock's set-up chose."""
     device = device_for(args.device, device_settings(args))
     device.check()
+    _warn_if_idle(args, "torch_compile", device.compiles, _COMPILE_OPTIONS)
     for name in ("tensor_parallel_size", "context_parallel_size"):
         if device.count % (size := getattr(args, name)):
             raise ValueError(

@@ -161,7 +161,7 @@ class Checkpointer:
         decayed = partial(self.trainer.get_decay_parameter_names, self.trainer.model)
         self.store.load_optimizer(self._trained(), folder, decayed, stock)
         if fp8 := self.runtime.prepare(self.trainer).fp8:
-            load_fp8_state(fp8, self.runtime.layout.tp_size, folder)
+            load_fp8_state(fp8, self.args.fp8_config, self.runtime.layout.tp_size, folder)
 
     def load_shortcuts(self, folder: Path) -> None:
         verdicts = read_manifest(folder).get(_READS)

@@ -89,7 +89,9 @@ class GaudiTrainerMixin(_Trainer):
         self._gaudi.layout.attach(self.accelerator)
 
     def _build_accelerator_args(self, **keywords: object) -> dict[str, object]:
-        return upstream.adapt_accelerator_args(super()._build_accelerator_args(**keywords), self.args)
+        return upstream.adapt_accelerator_args(
+            super()._build_accelerator_args(**keywords), self.args, self._gaudi.device
+        )
 
     def _move_model_to_device(self, model: nn.Module, device: torch.device) -> None:
         self._gaudi.layout.place(model)

@@ -10,7 +10,6 @@ from torch.distributed.tensor import DTensor
 
 from .. import ranks
 from ..fp8.layers import Fp8Layers
-from ..fp8.recipe import Recipe
 from ..internals import BatchNorm, is_fsdp1_parameter, whole_shape
 from ..layouts.base import Layout
 from ..layouts.paths import backward_on_every_rank
@@ -18,9 +17,10 @@ from ..layouts.quantized import keep_packing
 from ..loading.pretrained import claim_placeholders
 from ..messages import warn_rank_zero
 from ..settings import CompileSettings
+from ..settings.resolve import fp8_recipe
 from ..tensors import dtype_name
 from ..training_args import GaudiArgumentsMixin
-from .compilation import compile_model
+from .compilation import Compiler
 
 
 @dataclass(frozen=True)
@@ -28,6 +28,7 @@ class Prepared:
     model: nn.Module
     root: nn.Module  # the model, or the layout's wrapper around it
     fp8: Fp8Layers | None
+    compiler: Compiler | None
 
 
 def prepare(model: nn.Module, args: GaudiArgumentsMixin, layout: Layout, accelerator: Accelerator) -> Prepared:
@@ -43,15 +44,11 @@ def prepare(model: nn.Module, args: GaudiArgumentsMixin, layout: Layout, acceler
     if layout.plugin_view:
         layout.plugin_view.warn_of_changes()
     layout.plan(model)
-    fp8 = None
-    if args.fp8:
-        recipe = Recipe.from_config(args.fp8_config)
-        fp8 = Fp8Layers(model, recipe, device.fp8_engine(recipe))
+    fp8 = _in_fp8(model, args, layout) if args.fp8 else None
     kernels = device.install_kernels(model, fp8)
     if args.sdp_on_bf16:
         torch.backends.cuda.allow_fp16_bf16_reduction_math_sdp(True)  # despite its home, it holds for every device
-    if args.torch_compile:
-        kernels.append(compile_model(model, CompileSettings.read(args)))
+    compiler = Compiler(model, CompileSettings.read(args), layout, args.fp8) if device.compiles else None
     root = layout.distribute(model, placeholders, accelerator)
     device.capture_training(model)
 
@@ -62,10 +59,23 @@ def prepare(model: nn.Module, args: GaudiArgumentsMixin, layout: Layout, acceler
         "precision": f"{weights} weights{autocast}",
         "FP8": fp8.describe() if fp8 else "off",
         "kernels": ", ".join(kernels) or "the model's own",
+        "compiling": compiler.description if compiler else "off",
         "sharding": layout.describe(),
     }
     warn_rank_zero("Set-up:" + "".join(f"\n  {topic + ':':<11}{value}" for topic, value in summary.items()))
-    return Prepared(model, root, fp8)
+    return Prepared(model, root, fp8, compiler)
+
+
+def _in_fp8(model: nn.Module, args: GaudiArgumentsMixin, layout: Layout) -> Fp8Layers:
+    minimize_memory = args.minimize_memory or layout.shards_weights  # resharding cannot free an FP8 copy
+    keeps_casts = args.gradient_accumulation_steps > 1 and not minimize_memory
+    fp8 = Fp8Layers(model, layout.device.fp8_engine(fp8_recipe(args), minimize_memory), keeps_casts)
+    if fp8.selection.experts:
+        warn_rank_zero(
+            "Experts in FP8 keep every token. For that, each layer waits for its routing once per pass, and rounds "
+            "each expert's rows up to a power of two. fp8_config={'exclude_modules': 'experts'} avoids both."
+        )
+    return fp8
 
 
 def _refuse_sharded_model(model: nn.Module) -> None:

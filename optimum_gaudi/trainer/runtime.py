@@ -22,14 +22,15 @@ from ..devices.base import Device, OptimizerChoice
 from ..layouts import choose_layout
 from ..layouts.base import Layout
 from ..layouts.recovery import agree_to_retry
+from ..messages import warn_rank_zero
 from ..overrides import override
-from ..settings import BatchSettings, CompileSettings, LayoutSettings
+from ..settings import BatchSettings, LayoutSettings
 from ..settings.fsdp import FsdpOptions
 from ..settings.gaudi_config import GaudiConfig
 from ..settings.resolve import device_settings
 from ..training_args import GaudiArgumentsMixin
 from . import upstream
-from .compilation import compiling
+from .compilation import Compiler
 from .labels import predicts_label_mean
 from .loaders import Loader
 from .prepare import Prepared, prepare
@@ -60,6 +61,7 @@ class Runtime:
         self.resume: Resume | None = None  # from the start of a resumed run until its first epoch
         self.share = Share()  # of the batch that a step is working on
         self.parameter_count: int | None = None  # of a model that is sharded, from before that
+        self.has_stepped = False  # since the model was prepared
         self.constructed = False  # whether the constructors below the mixin have returned
 
     @property
@@ -72,12 +74,23 @@ class Runtime:
         if self.prepared is None or self.prepared.model is not trainer.model:
             self.layout.settings = LayoutSettings.read(trainer.args, fsdp=self.layout.settings.fsdp)
             self.parameter_count = None if self.layout.storage == "whole" else counted_parameters(trainer.model)
+            self.has_stepped = False
             self.prepared = prepared = prepare(trainer.model, trainer.args, self.layout, trainer.accelerator)
             trainer.model_wrapped = self.layout.wrap(lambda: prepared.root, stock=lambda: trainer.model_wrapped)
         return self.prepared
 
     def working_on(self, share: Share) -> AbstractContextManager[None]:
         return override(self, "share", share)
+
+    @contextmanager
+    def telling_kernels(self, kind: str) -> Iterator[None]:
+        """Spans a step. After a model's first one, say which kernels it really used, which only a call can show."""
+        first, self.has_stepped = not self.has_stepped, True
+        if first:
+            self.device.kernels_that_ran()  # in the probes
+        yield
+        if first and (kernels := self.device.kernels_that_ran()):
+            warn_rank_zero(f"Fused kernels in the first {kind} step: {', '.join(kernels)}.")
 
     def _new_pipeline(self, trainer: "GaudiTrainerMixin") -> BatchPipeline:
         root, settings = self.prepare(trainer).root, BatchSettings.read(trainer.args)
@@ -194,12 +207,14 @@ class Runtime:
         generating = getattr(trainer.args, "predict_with_generate", False)
         padding = self.batches.padder is not None and not generating
         padded = partial(_padded_prediction, self.batches, trainer.args.eval_batch_size)
+        compiler = None if generating else self.prepare(trainer).compiler
+        compiled = compiler and partial(_compiled_prediction, compiler)
         replicas = Replicas(trainer, loader)
         with (
             upstream.around_step(trainer, "prediction_step", padded) if padding else nullcontext(),
+            upstream.around_step(trainer, "prediction_step", compiled) if compiled else nullcontext(),
             replicas.evaluating(),
             self.device.keep_on_host(loader) if padding else nullcontext(),
-            compiling(CompileSettings.read(trainer.args)),
             self.device.evaluating(model, self.layout.no_replay_reason or (_GENERATING if generating else None)),
         ):
             yield replicas
@@ -210,7 +225,8 @@ class Runtime:
         if self.training:
             job.report(doing=f"the evaluation after step {trainer.state.global_step}", slow=True)
         self.events.evaluation.before_step()
-        output = stock()
+        with self.telling_kernels("prediction"):
+            output = stock()
         if trainer.args.world_size > 1 and not self.share.settled and predicts_label_mean(trainer):
             output = output if output[0] is None else (self.share.by_labels(output[0]), *output[1:])
         self.device.mark_step()  # see `StepEvents.on_prediction_step`
@@ -228,6 +244,13 @@ def _padded_prediction(
 ) -> Prediction:
     with batches.evaluating(inputs, full_rows) as batch:
         return prediction_step(model, batch, *positional, **keywords)
+
+
+def _compiled_prediction(
+    compiler: Compiler, step: Callable[..., Prediction], /, *positional: object, **keywords: object
+) -> Prediction:
+    with compiler.step():
+        return step(*positional, **keywords)
 
 
 def build_layout(args: GaudiArgumentsMixin, config: GaudiConfig | None) -> Layout:

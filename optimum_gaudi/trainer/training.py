@@ -9,11 +9,10 @@ import torch
 from torch import nn
 
 from .. import job
+from ..batching.known import find_foreign
 from ..batching.pipeline import BatchPipeline
 from ..overrides import override
-from ..settings import CompileSettings
 from . import upstream
-from .compilation import compiling
 from .loaders import Loader, Stream
 from .metrics import Throughput
 from .randomness import HostRandom
@@ -44,6 +43,7 @@ class TrainingRun:
         self.shares: list[Share] = []  # of the step's batches that are still to run
         random = HostRandom(collator=trainer.data_collator, dataset=trainer.train_dataset, loader=self.replicas.loader)
         self.reader = Reader(self.replicas.loader, random, trainer._gaudi.epoch_length)
+        self.within_step = False  # whether a micro-batch has run since the last optimizer step
         self.postponed: Postponed | None = None  # after SIGTERM
         self.replicas.warn_of_repeats("the weights")
 
@@ -55,7 +55,6 @@ class TrainingRun:
             upstream.around_step(self.trainer, "floating_point_ops", self.totals.flos),
             self.replicas.dealing(),
             upstream.nan_filter(self.trainer, False),
-            compiling(CompileSettings.read(self.trainer.args)),
             self.device.keep_on_host(loader),
             self.until_epoch_end,
         ):
@@ -78,6 +77,7 @@ class TrainingRun:
         """An optimizer step's batches, and the count of their labels."""
         self._report_step(slow=not self.reader.position.batches)  # workers start, and shuffle buffers fill
         batches, count, self.shares = self.replicas.take_step(stock, self.reader.batches(source))
+        self.within_step = False
         self.throughput.begin_step([*map(Share.counted, self.shares, batches)])
         return batches, count
 
@@ -94,13 +94,20 @@ class TrainingRun:
     ) -> torch.Tensor:
         trainer = self.trainer
         self._report_step()
-        fp8 = trainer._gaudi.prepare(trainer).fp8
+        prepared = trainer._gaudi.prepare(trainer)
         self.totals.share = share = self.shares.pop(0) if self.shares else Share([], self.replicas.tp_size)
-        uncompiled = trainer.args.compile_from_sec_iteration and not upstream.steps_run(trainer)
+        foreign = upstream.foreign_code(trainer) + find_foreign(prepared.model)
+        fp8, compiler = prepared.fp8, prepared.compiler
+        unknown = not all(code.masks_padding for code in foreign)  # those that do are transformers' and TRL's
+        waits = trainer.args.compile_from_sec_iteration and not upstream.steps_run(trainer)
+        # Code such as SAM's changes the weights between two passes.
+        same_weights = None if unknown or upstream.acts_between_micro_batches(trainer) else self.within_step
+        self.within_step = True
         with (
-            self.batches.training(inputs, upstream.train_batch_size(trainer), upstream.foreign_code(trainer)) as batch,
-            fp8.micro_batch() if fp8 else nullcontext(),
-            torch.compiler.set_stance("force_eager") if uncompiled else nullcontext(),
+            compiler.step(waits or bool(fp8 and not fp8.measured), unknown) if compiler else nullcontext(),
+            self.batches.training(inputs, upstream.train_batch_size(trainer), foreign) as batch,
+            fp8.micro_batch(same_weights) if fp8 else nullcontext(),
+            trainer._gaudi.telling_kernels("training"),
         ):
             loss = self.replicas.training_step(partial(training_step, model, batch), model, share, num_items_in_batch)
         self.shapes.note(self.batches.shape)

@@ -18,7 +18,7 @@ from transformers import Trainer, TrainerState
 
 from .. import internals, ranks
 from ..batching.known import Foreign, class_name, foreign_origin
-from ..devices.base import OptimizerChoice
+from ..devices.base import Device, OptimizerChoice
 from ..overrides import environment, override
 from ..training_args import GaudiArgumentsMixin
 from .shares import Count
@@ -107,8 +107,10 @@ def without_accelerate_fsdp() -> AbstractContextManager[None]:
     return environment("ACCELERATE_USE_FSDP", "false")
 
 
-def adapt_accelerator_args(options: dict[str, Any], args: GaudiArgumentsMixin) -> dict[str, object]:
+def adapt_accelerator_args(options: dict[str, Any], args: GaudiArgumentsMixin, device: Device) -> dict[str, object]:
     """We shard and compile the model ourselves, so accelerate must do neither."""
+    if args.ddp_bucket_cap_mb is None and device.ddp_bucket_cap_mb:
+        options["kwargs_handlers"][0].bucket_cap_mb = device.ddp_bucket_cap_mb
     if args.fp8 and args.activation_checkpointing and args.ddp_find_unused_parameters is None:
         # DDP's search cannot see into the re-entrant checkpoints that Intel's engine needs.
         options["kwargs_handlers"][0].find_unused_parameters = False
@@ -152,6 +154,11 @@ def foreign_code(trainer: Trainer) -> list[Foreign]:
     if trainer.label_smoother is not None:
         found.append(Foreign("this trainer has label smoothing", class_name(type(trainer.label_smoother))))
     return found
+
+
+def acts_between_micro_batches(trainer: Trainer) -> bool:
+    """Whether a callback of the script's does."""
+    return any(foreign_origin(callback.on_substep_end) for callback in trainer.callback_handler.callbacks)
 
 
 def nan_filter(trainer: Trainer, on: bool) -> AbstractContextManager[None]:

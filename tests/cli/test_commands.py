@@ -96,6 +96,7 @@ def test_unusable_hostfile(hostfile, refusal, text, message):
 @pytest.mark.parametrize("starter", ["--use_mpi", pytest.param("--use_deepspeed", marks=needs_deepspeed)])
 def test_variables_and_arguments_survive_the_shell_on_other_hosts(starter, open_mpi, hostfile, dry_run, monkeypatch):
     variables = {"PT_HPU_MAX_COMPOUND_OP_SIZE": "10", "HCCL_SOCKET_IFNAME": "a b", "HABANA_LOGS": "$x;\n'"}
+    variables |= {"FI_PROVIDER": "verbs", "RDMAV_FORK_SAFE": "1", "LD_PRELOAD": ""}
     for name, value in (variables | {"HF_TOKEN": "private"}).items():
         monkeypatch.setenv(name, value)
     command = shlex.split(dry_run(starter, "--hostfile", hostfile(), arguments=AWKWARD))
@@ -149,6 +150,13 @@ def test_binding_fits_the_open_mpi_version(open_mpi, dry_run, monkeypatch, versi
     open_mpi(f"mpirun (Open MPI) {version}")
     monkeypatch.setattr(starters, "_cores_per_rank", lambda ranks: cores)
     assert flags in dry_run("--use_mpi", "--world_size", "8")
+
+
+def test_other_hosts_are_told_where_open_mpi_is(open_mpi, hostfile, dry_run, tmp_path):
+    (folder := tmp_path / "openmpi" / "bin").mkdir(parents=True)
+    (tmp_path / "mpirun").symlink_to((tmp_path / "mpirun").rename(folder / "mpirun"))
+    assert f" --prefix {folder.parent.resolve()} " in dry_run("--use_mpi", "--hostfile", hostfile())
+    assert "--prefix" not in dry_run("--use_mpi")
 
 
 @pytest.mark.parametrize("user", [0, 1000])

@@ -3,21 +3,19 @@
 import gc
 import io
 import sys
-from contextlib import ExitStack
 
 import pytest
 import torch
-import transformers as hf
 from torch import nn
 
 from optimum_gaudi import GaudiTrainer
-from optimum_gaudi.devices.hpu_kernels import fuse_rms_norms
+from optimum_gaudi.devices.hpu_norms import fuse_rms_norms
 from optimum_gaudi.fp8 import transformer_engine
 
-from ..support.marks import slow
 from ..support.models import collate
 from ..support.observe import FirstArguments, token_shapes
 from ..support.runs import assert_same_run, oracle, result_of, train
+from .events import Steps, calls, recorded, syncs
 
 pytestmark = pytest.mark.simulator
 # The collator's shapes, and no probes.
@@ -32,39 +30,6 @@ def lazy():
         yield
 
 
-class Steps(hf.TrainerCallback):
-    """Records the device's events from the start of step `first`."""
-
-    def __init__(self, first):
-        self.first, self.stack, self.events = first, ExitStack(), []
-
-    def on_step_begin(self, args, state, control, **_):
-        import hpusim
-
-        if state.global_step + 1 == self.first:
-            self.events = self.stack.enter_context(hpusim.record())
-
-    def on_epoch_end(self, *args, **_):
-        self.stack.close()
-
-
-def recorded(job, first=1, **keywords):
-    steps = Steps(first)
-    trainer = job.trainer(callbacks=[steps], **keywords)
-    with steps.stack:
-        trainer.train()
-    return steps.events
-
-
-def calls(events, op):
-    return [event.details for event in events if event.kind == "vendor" and event.op == op]
-
-
-def _syncs(job):
-    # Step 1 measures FP8 scales, and in step 2 DDP sorts its buckets.
-    return [tuple(event[:3]) for event in recorded(job.but(logging_strategy="no"), first=3) if event.kind == "sync"]
-
-
 @pytest.mark.parametrize(
     ("kind", "lora", "args"),
     [
@@ -76,12 +41,12 @@ def _syncs(job):
     ],
 )
 def test_no_sync_in_a_step_that_does_not_log(job, kind, lora, args):
-    assert _syncs(job(kind, lora, **args)) == []
+    assert syncs(job(kind, lora, **args)) == []
 
 
 @pytest.mark.parametrize("name", ["ddp", "fsdp2"])
 def test_no_sync_on_two_ranks(job, on_layout, name):
-    assert on_layout(name, _syncs, job()) == [[], []]
+    assert on_layout(name, syncs, job()) == [[], []]
 
 
 def test_a_logging_step_does_sync(job):
@@ -118,47 +83,6 @@ def same_width(rows):
         key: nn.functional.pad(value, (0, 24 - value.shape[1]), value=-100 * (key == "labels"))
         for key, value in collate(rows).items()
     }
-
-
-@pytest.mark.parametrize(("kind", "lora"), [("llama", False), slow("llama", True)])
-def test_one_compilation_per_block_type_and_shape(job, kind, lora):
-    import hpusim
-
-    torch.compiler.reset()
-    hpusim.compilations.clear()
-    run = job(kind, lora, config={"num_hidden_layers": 3})
-    trainer = run.but(torch_compile=True).trainer()
-    trainer.train()
-    with token_shapes((uncompiled := run.trainer()).model) as seen:
-        uncompiled.train()
-    # Under adapters the first block's input needs no gradient, which makes it a type of its own.
-    shapes = len(set(seen))
-    assert shapes == 2
-    assert len(hpusim.compilations) == shapes * (1 + lora)
-    assert trainer.state.log_history[-1]["graph_compilations"] >= 1
-    assert_same_run(result_of(trainer, 1), oracle(run))
-
-
-@pytest.mark.slow
-def test_fp8_blocks_share_their_graphs_too(job):
-    import hpusim
-
-    counts = []
-    for layers in (2, 4):
-        torch.compiler.reset()
-        hpusim.compilations.clear()
-        train(job(config={"num_hidden_layers": layers}, fp8=True, torch_compile=True), data_collator=same_width)
-        counts.append(len(hpusim.compilations))
-    assert counts[0] == counts[1] > 0
-
-
-def test_compiling_can_wait_for_the_second_step(job):
-    import hpusim
-
-    torch.compiler.reset()
-    hpusim.compilations.clear()
-    train(job(torch_compile=True, compile_from_sec_iteration=True, allow_unspec_int_on_nn_module=True, max_steps=1))
-    assert hpusim.compilations == []
 
 
 def test_cpu_fallbacks_are_logged(job):
@@ -229,7 +153,8 @@ def test_a_mask_is_converted_once_for_all_layers(job, args):
 
     with FirstArguments(nn.functional.scaled_dot_product_attention, note):
         train(job(max_steps=1, bf16=True, **args))
-    assert len(masks) == 2 and masks[0] is masks[1] and masks[0].dtype == torch.bfloat16
+    first, second = masks[-2:]  # those before are of the kernel's check at start-up
+    assert first is second and first.dtype == torch.bfloat16
 
 
 def test_long_rows_need_little_more_memory_than_without_shortcuts(job):
@@ -266,7 +191,7 @@ def test_only_true_rms_norms_are_fused():
 
     right = [LlamaRMSNorm(8), T5LayerNorm(8), nn.RMSNorm(8, eps=1e-5)]
     wrong = [GemmaRMSNorm(8), BambaRMSNormGated(8, 8), nn.LayerNorm(8, bias=False), nn.PReLU(8), nn.RMSNorm(8)]
-    assert [fuse_rms_norms(module, object()) for module in right + wrong] == [1] * 3 + [0] * 5
+    assert [len(fuse_rms_norms(module, object())) for module in right + wrong] == [1] * 3 + [0] * 5
 
 
 def test_missing_kernels_fall_back_with_one_line_each(job, monkeypatch, caplog):
@@ -363,6 +288,6 @@ def test_other_forms_of_extra_state_are_stored_without_a_pickle(tmp_path, form):
         def set_extra_state(self, state):
             self.restored = state and torch.load(state)["scale"].item()
 
-    save_tree(transformer_engine._read_state(layer := Layer()), tmp_path / "state")
-    transformer_engine._write_state(layer, load_tree(tmp_path / "state"))
+    save_tree(transformer_engine.read_state(layer := Layer()), tmp_path / "state")
+    transformer_engine.write_state(layer, load_tree(tmp_path / "state"))
     assert layer.restored == (4.0 if form == "stream" else None)

@@ -36,9 +36,9 @@ def test_what_is_converted(job, kind, lora, expected, count):
     assert (roles(selection), len(selection.layers)) == (expected, count)
 
 
-def test_fused_experts_count_as_left_out(job):
+def test_fused_experts_count_towards_the_share(job):
     attention, experts, router, head = 2 * (32 * 32 + 32 * 16), 3 * 3 * 32 * 48, 3 * 32, 101 * 32
-    share = 2 * attention / (2 * (attention + experts + router) + head)
+    share = 2 * (attention + experts) / (2 * (attention + experts + router) + head)
     assert select_layers(job("mixtral").model()).share == pytest.approx(share)
 
 

@@ -8,7 +8,7 @@ pytestmark = pytest.mark.host
 
 
 def calibrated(amax, **recipe):
-    engine = Emulation(Recipe(**recipe), torch.device("cpu"))
+    engine = Emulation(Recipe(**{"margin": 0, "interval": 1} | recipe), torch.device("cpu"))
     kernel = engine.kernel(1, 1, bias=False)
     kernel.calibrate(torch.tensor(amax), torch.float32)
     return engine, kernel

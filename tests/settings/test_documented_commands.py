@@ -176,6 +176,7 @@ def test_the_launcher_takes_the_flags(command, tmp_path, capsys, monkeypatch):
     if hostfile := value(launcher, "--hostfile"):
         (tmp_path / "hosts").write_text("localhost slots=8\n")
         launcher = [str(tmp_path / "hosts") if flag == hostfile else flag for flag in launcher]
+    monkeypatch.delenv("HABANA_VISIBLE_MODULES")  # a dry run takes no card, so it may count pytest's too
     monkeypatch.setattr(cards, "_count_cards", torch.hpu.device_count)  # spares a new process that imports torch
 
     assert spawn.main(["--dry_run", *launcher, str(EXAMPLES / command["script"]), *flags]) == 0

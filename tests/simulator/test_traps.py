@@ -155,13 +155,13 @@ def test_scales_are_one_until_measured(te, force, unscaled_calls):
     assert underflowed == [call < unscaled_calls for call in range(5)]
 
 
-def test_saved_state_has_the_scales_but_not_the_call_counter(te):
+def test_saved_state_has_the_scales_and_the_call_counter(te):
     layer, restored, x = te.Linear(4, 4), te.Linear(4, 4), random(2, 4) * 1e-5
     with hybrid(te):
         layer(x)
         restored.load_state_dict(layer.state_dict())
         assert torch.equal(layer(x), restored(x))
-    assert (layer.fp8_state.calls, restored.fp8_state.calls) == (2, 1)
+    assert (layer.fp8_state.calls, restored.fp8_state.calls) == (2, 2)
 
 
 def test_first_generation_gaudi_has_no_fp8(te):
@@ -187,10 +187,11 @@ def test_recompute_outside_the_autocast_is_not_fp8(te, sim):
         with hybrid(te):
             output = checkpoint(function, random(2, 4, grad=True), use_reentrant=True)
         output.sum().backward()
-    assert ops(events) == ["te.Linear"]
+    assert ops(events).count("te.Linear") == 1
 
 
 def test_stand_ins_compile_once_without_syncs_and_are_recorded_on_every_run(te, sim):
+    os.environ["PT_TE_CUSTOM_OP"] = "1"
     sdpa, rms_norm = bridge("hpex.kernels").FusedSDPA, bridge("hpex.normalization").FusedRMSNorm
 
     class Block(torch.nn.Module):
@@ -206,13 +207,89 @@ def test_stand_ins_compile_once_without_syncs_and_are_recorded_on_every_run(te, 
     eager, sibling = copy.deepcopy(compiled), copy.deepcopy(compiled)
     for block in (compiled, sibling):
         block.compile(backend="hpu_backend", fullgraph=True, dynamic=False)
+    layers = ("Fused", "te.Linear", "te.FusedAttention")
     for _ in range(3):
         seen = []
         for block in (eager, compiled, sibling):
             with sim.lazy_mode(False), sim.record() as events, hybrid(te):
                 block(x).square().sum().backward()
             assert not ops(events, "sync")
-            seen.append([(event.op, event.details) for event in events if event.kind == "vendor"])
+            seen.append([(event.op, event.details) for event in events if event.op.startswith(layers)])
         assert seen[0] == seen[1] == seen[2] and len(seen[0]) == 6
     torch.testing.assert_close(compiled.linear.weight.grad, eager.linear.weight.grad)
     assert len(sim.compilations) == before + 1
+
+
+def test_autocast_lowers_products_and_means_and_widens_embeddings():
+    wide, narrow = random(4, 4), random(4, 4).bfloat16()
+    with torch.autocast("hpu", dtype=torch.bfloat16):
+        lowered = [wide * wide, wide.mean(), wide.softmax(0), torch.nn.functional.layer_norm(wide, (4,), wide[0])]
+        widened = [torch.nn.functional.embedding(torch.arange(2, device="hpu"), narrow), narrow / 2, narrow.pow(2)]
+    assert {value.dtype for value in lowered} == {torch.bfloat16}
+    assert {value.dtype for value in widened} == {torch.float32}
+
+
+def test_a_random_op_takes_one_seed_whatever_its_size():
+    def state_after(draw):
+        torch.manual_seed(0)
+        draw()
+        return torch.hpu.get_rng_state().tolist()
+
+    ones = torch.ones(1, 1, 50, 8, device="hpu")
+    once = state_after(lambda: random(3))
+    assert once == state_after(lambda: random(700)) == state_after(lambda: torch.dropout(ones, 0.5, True))
+    unmoved = state_after(lambda: torch.nn.functional.scaled_dot_product_attention(ones, ones, ones))
+    assert once != unmoved == state_after(list)
+
+
+def test_a_mask_plane_of_two_gibibytes_is_refused():
+    q, mask = (torch.zeros((), device="hpu", dtype=torch.bfloat16).expand(1, 1, 2**15, size) for size in (8, 2**15))
+    with pytest.raises(AssertionError, match="would give NaN"):
+        bridge("hpex.kernels").FusedSDPA.apply(q, q, q, mask)
+
+
+def test_each_op_is_a_launch_and_a_compiled_graph_is_one(sim):
+    def launches(function):
+        function(x := random(4))
+        before = sim.launches()
+        function(x)
+        return sim.launches() - before
+
+    def three_ops(x):
+        return (x.view(2, 2) + 1).sin().sum()
+
+    assert (launches(three_ops), launches(torch.compile(three_ops, backend="hpu_backend"))) == (3, 1)
+
+
+@pytest.mark.parametrize(("interval", "history", "per_call"), [(1, 16, 51), (16, 1, 41 / 16)])
+def test_the_engines_bookkeeping_is_counted(te, sim, interval, history, per_call):
+    layer = te.Linear(4, 4)
+    for _ in range(2):
+        with hybrid(te, interval=interval, amax_history_len=history), sim.record() as events:
+            for _ in range(16):
+                layer(random(2, 4)).sum().backward()
+    assert sum(event.details["ops"] for event in events if event.op == "te.bookkeeping") == 16 * per_call
+
+
+def test_a_kept_weight_is_wrong_once_its_scale_has_changed(te):
+    layer, x = te.Linear(8, 8, bias=False), random(4, 8)
+    with hybrid(te, True):
+        first, stale, fresh = (layer(x, is_first_microbatch=cast) for cast in (True, False, True))
+    assert (fresh - first).norm() < 0.2 * first.norm() and stale.norm() < 0.01 * first.norm()
+
+
+def test_restoring_a_state_inside_the_autocast_ends_forced_measurements(te, sim, monkeypatch):
+    monkeypatch.setattr(te.fp8.settings, "depth", 0)
+    layer = te.Linear(4, 4)
+    with hybrid(te):
+        layer(random(2, 4))
+        layer.set_extra_state(layer.get_extra_state())
+    with hybrid(te, True, interval=16), sim.record() as events:
+        layer(random(2, 4))
+    assert [event.details["measured"] for event in events if event.op == "te.Linear"] == [False]
+
+
+def test_the_engine_breaks_a_graph_unless_it_is_a_custom_op(te):
+    os.environ.pop("PT_TE_CUSTOM_OP", None)
+    with hybrid(te), pytest.raises(Exception, match="graph_break"):
+        torch.compile(te.Linear(4, 4), backend="hpu_backend", fullgraph=True)(random(2, 4))

@@ -58,7 +58,7 @@ class Launches:
         # A process connects once, for one kind of device, and DeepSpeed changes it for good.
         key = count, job.args.get("use_cpu", False), (name if "deepspeed" in settings else None)
         if key not in self.running or not self.running[key].processes:
-            self.running[key] = Ranks(count)
+            self.running[key] = Ranks(count, own_machine=True)
         return self.running[key].run(_leaving_no_state, function, job, *args, **kwargs)
 
     def close(self):

@@ -27,6 +27,7 @@ GPT2 = {"vocab_size": VOCABULARY, "n_embd": 32, "n_layer": 2, "n_head": 4, "bos_
 GPT2 |= {"resid_pdrop": 0.0, "embd_pdrop": 0.0, "attn_pdrop": 0.0}
 T5 = {"vocab_size": VOCABULARY, "d_model": 32, "d_ff": 48, "d_kv": 8, "num_layers": 2, "num_heads": 4}
 T5 |= {"dropout_rate": 0.0, "decoder_start_token_id": 0}
+GPT_OSS = {"num_local_experts": 3, "num_experts_per_tok": 2, "head_dim": 8}
 IMAGE_TOKEN, PATCHES = VOCABULARY, 4
 TOWER = {"model_type": "clip_vision_model", "image_size": 8, "patch_size": 4, "hidden_size": 16}
 TOWER |= {"intermediate_size": 24, "num_hidden_layers": 2, "num_attention_heads": 2}
@@ -50,7 +51,11 @@ KINDS = {
     "untied": ("AutoModelForCausalLM", "llama", DECODER, "causal"),
     "gpt2": ("AutoModelForCausalLM", "gpt2", GPT2, "causal"),
     "mixtral": ("AutoModelForCausalLM", "mixtral", DECODER | {"num_local_experts": 3}, "causal"),
+    "gpt_oss": ("AutoModelForCausalLM", "gpt_oss", DECODER | GPT_OSS, "causal"),  # its experts have biases and limits
     "gemma": ("AutoModelForCausalLM", "gemma", DECODER | {"head_dim": 8}, "causal"),
+    "gemma2": ("AutoModelForCausalLM", "gemma2", DECODER | {"head_dim": 8}, "causal"),
+    "cohere": ("AutoModelForCausalLM", "cohere", DECODER, "causal"),
+    "qwen2": ("AutoModelForCausalLM", "qwen2", DECODER, "causal"),
     "qwen3": ("AutoModelForCausalLM", "qwen3", DECODER | {"head_dim": 8}, "causal"),
     "phi3": ("AutoModelForCausalLM", "phi3", DECODER, "causal"),
     "neox": ("AutoModelForCausalLM", "gpt_neox", DECODER, "causal"),

@@ -18,8 +18,11 @@ LATE_MODULES = (
 def preload():
     from transformers.conversion_mapping import get_checkpoint_conversion_mapping
 
+    from optimum_gaudi.devices.hpu_process import contain_deepspeed
+
     from .models import KINDS
 
+    contain_deepspeed(deterministic=False)  # a real rank would not have imported it before its arguments
     for module in (*MODULES, *LATE_MODULES):
         with suppress(ImportError):
             import_module(module)

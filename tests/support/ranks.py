@@ -14,6 +14,8 @@ import traceback
 from contextlib import closing, suppress
 from multiprocessing.connection import wait
 
+from . import cards
+
 _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(["tests.support.preload"])
 
@@ -43,6 +45,7 @@ def _save_coverage():
 def _serve(pipe, environment):
     """Rank 0 hosts the store, so a rank that has reported stays, for another call or until it is killed."""
     os.environ.update(environment)
+    cards.choose_own()
     multiprocessing.set_start_method("fork", force=True)  # as in a real rank; for data loader workers
     with suppress(EOFError):
         while call := pipe.recv_bytes():
@@ -57,13 +60,17 @@ def _serve(pipe, environment):
 
 
 class Ranks:
-    """The processes of one launch. They run one function after another, until one fails or they are closed."""
+    """The processes of one launch. They run one function after another, until one fails or they are closed.
 
-    def __init__(self, count, per_node=None):
+    With `own_machine`, they leave the simulated cards to other launches.
+    """
+
+    def __init__(self, count, per_node=None, own_machine=False):
         port, per_node = free_port(), per_node or count
+        nodes = cards.for_nodes(count, per_node, own_machine)
         self.pipes, self.processes = [], []
         for index in range(count):
-            environment = {
+            environment = nodes[index // per_node] | {
                 "RANK": str(index),
                 "WORLD_SIZE": str(count),
                 "LOCAL_RANK": str(index % per_node),

@@ -86,7 +86,8 @@ class Job:
         replicas = int(os.environ.get("WORLD_SIZE", 1)) // self.args.get("tensor_parallel_size", 1)
         batch = GLOBAL_BATCH // max(replicas, 1)
         settings = DEFAULTS | {"per_device_train_batch_size": batch, "per_device_eval_batch_size": batch}
-        settings |= {"use_cpu": True} if stock else {}
+        # Compiling takes seconds for each shape. Its own tests pass None, which is the default.
+        settings |= {"use_cpu": True} if stock else {"torch_compile": False}
         if self.task == "image-text":  # the order of the rows decides which ranks see an image
             settings["train_sampling_strategy"] = "sequential"
         settings |= self.args

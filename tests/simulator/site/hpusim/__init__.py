@@ -3,6 +3,6 @@
 from .compiler import compilations
 from .events import Event, add_cpu_fallback, record
 from .mode import lazy_mode
-from .native import set_memory_limit
+from .native import launches, set_memory_limit
 
-__all__ = ["Event", "add_cpu_fallback", "compilations", "lazy_mode", "record", "set_memory_limit"]
+__all__ = ["Event", "add_cpu_fallback", "compilations", "launches", "lazy_mode", "record", "set_memory_limit"]

@@ -3,9 +3,16 @@
 import time
 
 from .mode import is_lazy
+from .native import one_launch
 
 compilations = []  # one FX graph each; a test may clear it
 durations = []  # in microseconds, for the `graph_compilation` metric
+
+
+def _as_complex(tensor):
+    import torch
+
+    return torch.view_as_complex(tensor.contiguous())
 
 
 def _tolerate_strides(graph, example_inputs):
@@ -16,8 +23,17 @@ def _tolerate_strides(graph, example_inputs):
     for node in graph.graph.nodes:
         if node.target in (torch.ops.aten.view.default, torch.ops.aten._unsafe_view.default):
             node.target = torch.ops.aten.reshape.default
+        elif node.target is torch.ops.aten.view_as_complex.default:
+            node.target = _as_complex
     graph.recompile()
-    return boxed_nop(graph, example_inputs)
+    run = boxed_nop(graph, example_inputs)
+
+    def launch(inputs):
+        with one_launch():
+            return run(inputs)
+
+    launch._boxed_call = True
+    return launch
 
 
 def hpu_backend(graph, example_inputs, **settings):

@@ -1,18 +1,23 @@
 """Loads the C++ half and tells it which ops to take over."""
 
+import contextlib
 import ctypes
 import os
 from pathlib import Path
 
 from . import build
 
-# The ops that CPU autocast casts, so that losses can be compared exactly with a CPU run. A card lowers more.
-LOWER = "linear matmul mm bmm addmm baddbmm addbmm conv1d conv2d conv3d scaled_dot_product_attention"
-FP32 = (
-    "cross_entropy_loss nll_loss mse_loss l1_loss smooth_l1_loss kl_div "
-    "binary_cross_entropy binary_cross_entropy_with_logits"
-)
-PROMOTE = "cat stack index_copy"
+# Gaudi's lists, from hpu_ops/autocast_helpers.h of the bridge. Unlike CUDA's, they lower `mul` and widen `embedding`.
+LOWER = """addbmm addmm baddbmm batch_norm bmm conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d
+    dot dropout feature_dropout group_norm instance_norm layer_norm leaky_relu linear log_softmax matmul mean mm mul mv
+    scaled_dot_product_attention softmax"""
+FP32 = """acos addcdiv asin atan2 bilinear binary_cross_entropy binary_cross_entropy_with_logits cdist cosh
+    cosine_embedding_loss cosine_similarity cross_entropy_loss dist div divide embedding embedding_bag erfinv exp expm1
+    hinge_embedding_loss huber_loss kl_div l1_loss log log10 log1p log2 logsumexp margin_ranking_loss mse_loss
+    multi_margin_loss multilabel_margin_loss nll_loss pdist poisson_nll_loss pow reciprocal renorm rsqrt sinh
+    smooth_l1_loss soft_margin_loss softplus tan topk triplet_margin_loss true_divide"""
+PROMOTE = "add addcdiv addcmul cat div exp mul pow stack sub"  # unless one of the lists above has the op
+NORMS = "batch_norm group_norm instance_norm layer_norm"  # only their first argument is lowered
 
 _library = None
 
@@ -84,7 +89,8 @@ def _op_list(variable, default):
 def _register_autocast(dispatcher, ops):
     policies = dict.fromkeys(PROMOTE.split(), b"promote")
     policies |= dict.fromkeys(_op_list("PT_HPU_AUTOCAST_FP32_OPS_LIST", FP32), b"fp32")
-    policies |= dict.fromkeys(_op_list("PT_HPU_AUTOCAST_LOWER_PRECISION_OPS_LIST", LOWER), b"lower")
+    for name in _op_list("PT_HPU_AUTOCAST_LOWER_PRECISION_OPS_LIST", LOWER):
+        policies[name] = b"lower_first" if name in NORMS.split() else b"lower"
     for op in ops:
         name, _, overload = op.removeprefix("aten::").partition(".")
         if name not in policies or not dispatcher._dispatch_has_kernel(op):
@@ -96,3 +102,24 @@ def _register_autocast(dispatcher, ops):
 def set_memory_limit(size):
     """Allocations that would take the card's memory in use above `size` bytes raise OutOfMemoryError."""
     load().sim_limit(ctypes.c_int64(size))
+
+
+def memory_limit():
+    read = load().sim_read_limit
+    read.restype = ctypes.c_int64
+    return read()
+
+
+def launches():
+    """How many ops and compiled graphs the card has been given so far. Views and allocations launch nothing."""
+    return ctypes.c_int64.in_dll(load(), "sim_launches").value
+
+
+@contextlib.contextmanager
+def one_launch():
+    """Whatever runs inside counts as a single launch."""
+    before = launches()
+    try:
+        yield
+    finally:
+        ctypes.c_int64.in_dll(load(), "sim_launches").value = before + 1

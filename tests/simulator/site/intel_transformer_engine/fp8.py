@@ -15,6 +15,7 @@ class _Settings:
     group: object = None
     manual_measurement: bool | None = None  # None follows the recipe's interval
     checkpointing: bool = False
+    depth: int = 0  # of nested contexts. Only the outermost can force a measurement
 
 
 settings = _Settings()
@@ -33,11 +34,13 @@ def fp8_autocast(enabled=False, force_measurement=None, fp8_recipe=None, fp8_gro
     assert not enabled or hpu.get_device_name() != "GAUDI", "FP8 is not supported on first-generation Gaudi"
     before = settings.enabled, settings.recipe, settings.group, settings.manual_measurement
     settings.enabled, settings.recipe, settings.group = enabled, fp8_recipe or DelayedScaling(), fp8_group
-    if force_measurement is not None:
+    if force_measurement is not None and settings.depth == 0:
         settings.manual_measurement = force_measurement
+    settings.depth += 1
     try:
         yield
     finally:
+        settings.depth -= 1
         settings.enabled, settings.recipe, settings.group = before[:3]
         if force_measurement is not None:
             settings.manual_measurement = before[3]

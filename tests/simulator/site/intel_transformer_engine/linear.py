@@ -6,11 +6,11 @@ from .fp8 import settings
 
 class _Fp8Linear(torch.autograd.Function):
     @staticmethod
-    def forward(ctx, inp, weight, bias, scales, limit, ticket, dtype, minimize_memory):
+    def forward(ctx, inp, weight, bias, scales, limit, ticket, dtype, casts, minimize_memory):
         with torch.autocast("hpu", enabled=False):
-            output = rounded(inp, scales[0], dtype, limit) @ rounded(weight, scales[1], dtype, limit).T
+            output = rounded(inp, scales[0], dtype, limit) @ from_fp8(casts[0], scales[1]).T
         ctx.minimize_memory = minimize_memory
-        kept_weight = weight if minimize_memory else to_fp8(weight, scales[3])
+        kept_weight = weight if minimize_memory else casts[1]
         kept_input = to_fp8(inp, scales[2]) if weight.requires_grad else None
         ctx.save_for_backward(kept_input, kept_weight, scales, ticket)
         return (output if bias is None else output + bias).to(inp.dtype)
@@ -29,7 +29,7 @@ class _Fp8Linear(torch.autograd.Function):
             if ctx.needs_input_grad[1]:
                 for_weight = (fp8_rows.T @ from_fp8(inp, scales[2]).reshape(len(rows), -1)).to(gradient.dtype)
         for_bias = rows.sum(0) if ctx.needs_input_grad[2] else None
-        return for_input, for_weight, for_bias, None, None, None, None, None
+        return for_input, for_weight, for_bias, None, None, None, None, None, None
 
 
 class Linear(TransformerEngineBaseModule):
@@ -61,8 +61,6 @@ class Linear(TransformerEngineBaseModule):
             self.bias = torch.nn.Parameter(self.weight.new_zeros(out_features)) if bias else self.weight.new_empty(0)
 
     def forward(self, inp, weight=None, bias=None, is_first_microbatch=None):
-        if is_first_microbatch is not None:
-            raise NotImplementedError("Keeping FP8 weights between micro-batches is not simulated.")
         weight = self.weight if weight is None else weight
         bias = (self.bias if bias is None else bias) if self.use_bias else None
         assert inp.device.type == "hpu" and weight.device.type == "hpu", "The input and the weight must be on hpu"
@@ -74,5 +72,8 @@ class Linear(TransformerEngineBaseModule):
             assert inp.dtype == weight.dtype, f"Without autocast, dtypes must match: {inp.dtype} and {weight.dtype}"
         if not settings.enabled:
             return torch.nn.functional.linear(inp, weight, bias)
-        scales, limit, ticket = self.begin_forward([inp, weight], "te.Linear", minimize_memory=self.minimize_memory)
-        return _Fp8Linear.apply(inp, weight, bias, scales, limit, ticket, forward_dtype(), self.minimize_memory)
+        scales, limit, ticket = self.begin_forward(
+            [inp, weight], "te.Linear", minimize_memory=self.minimize_memory, is_first_microbatch=is_first_microbatch
+        )
+        casts = torch.ops.hpusim.te_weight(ticket, weight.detach(), scales, limit, is_first_microbatch)
+        return _Fp8Linear.apply(inp, weight, bias, scales, limit, ticket, forward_dtype(), casts, self.minimize_memory)

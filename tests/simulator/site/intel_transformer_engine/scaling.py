@@ -6,12 +6,17 @@ import weakref
 
 import torch
 import torch.distributed as dist
+from hpusim.events import vendor_call
 
 from .fp8 import settings
 from .recipe import Format
 
 E4M3_TARGET = 240.0  # also on Gaudi3, whose casts reach 448
 E5M2_MAX = 57344.0
+
+# The small ops of the 1.18 engine. An update of one set of scales is in fp8.py, and a write of one amax is in
+# cpp_extensions/_utils.py: a copy, or with a history a select, a copy and an indexed write.
+UPDATE_OPS, WRITE_OPS, WRITE_OPS_WITH_HISTORY = 12, 1, 3
 
 by_handle = weakref.WeakValueDictionary()
 _handles = itertools.count()
@@ -21,6 +26,7 @@ class Scales:
     """One scale and one ring of amax values for each of several tensors."""
 
     def __init__(self, maxima, history_length):
+        self.limits = list(maxima)
         self.maxima = torch.tensor(maxima, dtype=torch.float32, device="hpu")
         self.scale = torch.ones_like(self.maxima)
         self.history = self.maxima.new_zeros(history_length, len(maxima))
@@ -28,7 +34,11 @@ class Scales:
         self.measured = False  # by the previous call
 
     def measure(self, tensors):
-        self.history[self.slot] = torch.stack([tensor.detach().abs().max().float() for tensor in tensors])
+        """A tensor that is None is not cast in this call, so nothing is known of it."""
+        zero = self.maxima.new_zeros(())
+        self.history[self.slot] = torch.stack([zero if t is None else t.detach().abs().max().float() for t in tensors])
+        writes = sum(tensor is not None for tensor in tensors)
+        vendor_call("te.bookkeeping", ops=writes * (WRITE_OPS if len(self.history) == 1 else WRITE_OPS_WITH_HISTORY))
         self.measured = True
 
     def absorb_measurement(self, recipe, group, update):
@@ -37,13 +47,15 @@ class Scales:
         if recipe.reduce_amax and dist.is_initialized():
             dist.all_reduce(self.history[self.slot], dist.ReduceOp.MAX, group)
         if update:
+            vendor_call("te.bookkeeping", ops=UPDATE_OPS * len(set(self.limits)))  # one set for each format
             amax = self.history.amax(0) if recipe.amax_compute_algo == "max" else self.history[0]
             exponent = torch.floor(torch.log2(self.maxima / amax)) - recipe.margin
             self.scale = torch.where(amax > 0, torch.exp2(exponent), self.scale)  # an infinite amax gives 0
         self.slot, self.measured = (self.slot + 1) % len(self.history), False
 
     def export(self):
-        return {name: value.tolist() if torch.is_tensor(value) else value for name, value in vars(self).items()}
+        values = {name: value for name, value in vars(self).items() if name != "limits"}
+        return {name: value.tolist() if torch.is_tensor(value) else value for name, value in values.items()}
 
     @classmethod
     def restore(cls, saved):
@@ -62,6 +74,7 @@ class ModuleState:
         self.forced = False  # the previous call's measurement was manual
         self.seen_first_pass = False
         self.first_passes = collections.deque()
+        self.kept_weight = None  # its casts for forward and backward, between micro-batches
         self._register()
 
     def _register(self):

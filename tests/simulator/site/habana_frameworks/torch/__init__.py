@@ -7,7 +7,7 @@ from hpusim import native
 
 native.load()
 
-from . import core, hpu  # noqa: E402, F401
+from . import _ops, core, hpu  # noqa: E402, F401
 
 torch._register_device_module("hpu", hpu)
 

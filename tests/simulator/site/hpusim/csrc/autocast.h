@@ -1,4 +1,4 @@
-// Autocast: one boxed kernel, whose policy ("lower", "fp32" or "promote") Python chooses for each op.
+// Autocast: one boxed kernel, whose policy ("lower", "lower_first", "fp32" or "promote") Python chooses for each op.
 #pragma once
 #include "aliases.h"
 
@@ -16,7 +16,8 @@ class AutocastKernel : public c10::OperatorKernel {
   void operator()(const c10::OperatorHandle& op, c10::DispatchKeySet, torch::jit::Stack* stack) {
     c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::DispatchKey::AutocastHPU);
     auto map_arguments = [&](auto&& convert) {
-      for (auto value = stack->end() - op.schema().arguments().size(); value != stack->end(); ++value) {
+      const auto first = stack->end() - op.schema().arguments().size();
+      for (auto value = first; value != (policy_ == "lower_first" ? first + 1 : stack->end()); ++value) {
         map_tensors(*value, [&](const at::Tensor& tensor) { return is_eligible(tensor) ? convert(tensor) : tensor; });
       }
     };

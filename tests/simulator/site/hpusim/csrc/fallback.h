@@ -8,6 +8,10 @@
 
 namespace hpusim {
 
+extern "C" {
+int64_t sim_launches = 0;  // Python reads it through ctypes
+}
+
 class HostCall {
  public:
   explicit HostCall(const c10::OperatorHandle& op)
@@ -22,11 +26,10 @@ class HostCall {
     const size_t first = stack.size() - parameters.size();
     for (size_t i = 0; i < parameters.size(); i++) move_to_host(stack[first + i], parameters[i], i == 0);
     if (listener) report_event();
-    {
-      std::optional<BorrowedHostGenerator> borrowed;
-      if (!has_generator_ && op_.hasTag(at::Tag::nondeterministic_seeded)) borrowed.emplace();
-      op_.redispatchBoxed(c10::DispatchKeySet(c10::DispatchKey::CPU), &stack);
-    }
+    if (!seed_ && op_.hasTag(at::Tag::nondeterministic_seeded)) seed_.emplace(cpu_generator_of(default_generator()), true);
+    sim_launches++;
+    op_.redispatchBoxed(c10::DispatchKeySet(c10::DispatchKey::CPU), &stack);
+    seed_.reset();
     aliases_.write_back();
     for (size_t i = first; i < stack.size(); i++) move_to_card(stack[i]);
   }
@@ -41,8 +44,8 @@ class HostCall {
       TORCH_CHECK(device.is_hpu(), "Attempted to set the storage of a tensor on hpu to a storage on ", device);
       value = aliases_.to_host(value.toStorage());
     } else if (parameter.name() == "generator") {
-      has_generator_ = true;
-      value = cpu_generator_of(value.isNone() ? default_generator() : value.toGenerator());
+      seed_.emplace(cpu_generator_of(value.isNone() ? default_generator() : value.toGenerator()), false);
+      value = seed_->generator();
     } else if (is_collective_ && parameter.name() == "process_group") {
       value = host_group(value);
     } else if (is_collective_ && parameter.name() == "reduce_op") {
@@ -77,6 +80,8 @@ class HostCall {
   // The host must wait for the card when a result, or its shape, depends on the values in a tensor.
   bool needs_sync() const {
     if (is_indexing_) return has_mask_;
+    // The 1.19 bridge has no kernel for it, and torch's generic one reads the offsets.
+    if (name_ == "aten::_grouped_mm") return true;
     return op_.hasTag(at::Tag::data_dependent_output) || op_.hasTag(at::Tag::dynamic_output_shape);
   }
 
@@ -91,7 +96,8 @@ class HostCall {
   const c10::OperatorHandle& op_;
   const std::string& name_;
   const bool is_collective_, is_indexing_;
-  bool has_generator_ = false, has_mask_ = false;
+  bool has_mask_ = false;
+  std::optional<OneSeed> seed_;
   Aliases aliases_;
   std::vector<at::Tensor> collective_outputs_;
 };

@@ -36,20 +36,38 @@ inline at::Generator cpu_generator_of(const at::Generator& generator) {
   return static_cast<Generator*>(generator.unsafeGetGeneratorImpl())->cpu;
 }
 
-// While this lives, ops with no generator argument (native_dropout) draw from the card's stream, not the host's.
-class BorrowedHostGenerator {
+// A random op takes one seed from the card's stream, whatever its size (backend/random.cpp of the 1.24 bridge).
+class OneSeed {
  public:
-  BorrowedHostGenerator() { swap_states(); }
-  ~BorrowedHostGenerator() { swap_states(); }
+  // With `as_default`, it stands in for the host's generator, from which ops with no generator argument draw.
+  OneSeed(at::Generator stream, bool as_default)
+      : stream_(std::move(stream)), seed_(draw(stream_.clone())), own_(at::detail::createCPUGenerator(seed_)),
+        as_default_(as_default) {
+    if (as_default_) swap_with_default();
+  }
+
+  ~OneSeed() {
+    if (as_default_) swap_with_default();
+    // Attention without dropout is tagged as random, and draws nothing.
+    if (draw(own_) != draw(at::detail::createCPUGenerator(seed_))) draw(stream_);
+  }
+
+  const at::Generator& generator() const { return own_; }
 
  private:
-  static void swap_states() {
+  static uint64_t draw(at::Generator generator) { return generator.get<at::CPUGeneratorImpl>()->random64(); }
+
+  void swap_with_default() {
     auto host = at::detail::getDefaultCPUGenerator();
-    auto card = cpu_generator_of(default_generator());
     auto host_state = host.get_state();
-    host.set_state(card.get_state());
-    card.set_state(host_state);
+    host.set_state(own_.get_state());
+    own_.set_state(host_state);
   }
+
+  at::Generator stream_;
+  const uint64_t seed_;
+  at::Generator own_;
+  const bool as_default_;
 };
 
 }  // namespace hpusim

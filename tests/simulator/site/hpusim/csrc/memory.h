@@ -8,6 +8,7 @@
 #include <mutex>
 #include <set>
 
+#include "card.h"
 #include "events.h"
 
 namespace hpusim {
@@ -27,6 +28,7 @@ struct Block {
 
 // Turns host memory into device memory without a copy.
 inline c10::DataPtr adopt(c10::DataPtr host, int64_t size) {
+  acquire_card();
   // accelerate recognises an HPU's out-of-memory error by this text.
   TORCH_CHECK_WITH(OutOfMemoryError, bytes_in_use + size <= byte_limit,
                    "FATAL ERROR :: MODULE:PT_DEVMEM Allocation failed for size::", size);
@@ -54,7 +56,7 @@ struct DeviceAllocator : c10::DeviceAllocator {
     return stats;
   }
 
-  std::pair<size_t, size_t> getMemoryInfo(c10::DeviceIndex) override {
+  std::pair<size_t, size_t> getMemoryInfo(c10::DeviceIndex) {  // overrides from torch 2.10 on
     return {byte_limit - bytes_in_use, byte_limit.load()};
   }
 };

@@ -1,9 +1,14 @@
-"""FusedSDPA, computed by torch's attention."""
+"""FusedSDPA and the rotary embedding, computed by torch."""
 
 import torch
 from hpusim.traced import noted
 
 from .. import hpu
+from ._checks import require_plain_hpu
+
+# The kernel addresses a mask with a signed 32-bit byte offset, and beyond that gives NaN with no error
+# (vllm-project/vllm-gaudi, pull request 1749).
+MASK_PLANE_BYTES = 2**31
 
 
 def check_arguments(q, k, v, attn_mask, is_causal, softmax_mode, recompute):
@@ -12,6 +17,9 @@ def check_arguments(q, k, v, attn_mask, is_causal, softmax_mode, recompute):
         "FusedSDPA takes hpu tensors of shape [batch, heads, sequence, size]"
     )
     assert q.dtype == k.dtype == v.dtype, f"q, k and v need one dtype; got {q.dtype}, {k.dtype} and {v.dtype}"
+    if attn_mask is not None:
+        plane = attn_mask.shape[-2:].numel() * q.element_size()
+        assert plane < MASK_PLANE_BYTES, f"A mask plane of {plane} bytes would give NaN on a card"
     if attn_mask is not None and q.shape[1] != k.shape[1]:
         assert attn_mask.dim() == 4, "Grouped-query attention needs a 4-D mask"
     if q.requires_grad or k.requires_grad or v.requires_grad:
@@ -64,3 +72,21 @@ class FusedSDPA:
             recompute_mode=recompute_mode,
         )
         return attend(q, k, v, attn_mask, dropout_p, is_causal, scale)
+
+
+class RotaryPosEmbeddingHelperV2:
+    """As in hpex/kernels/RotaryPosEmbeddingHelper.py of the 1.19 bridge."""
+
+    @staticmethod
+    def apply(p, cos, sin, position_ids, /):
+        require_plain_hpu("RotaryPosEmbeddingHelperV2", p)
+        assert p.dim() == 4 and cos.shape == sin.shape, "It takes [batch, heads, sequence, size] and two like tables"
+        assert cos.shape[:-2] == (1, 1) and cos.shape[-1] == p.shape[-1], "The tables are [1, 1, positions, size]"
+        assert position_ids.shape == (p.shape[0], p.shape[2]), "The positions are [batch, sequence]"
+        dtype = torch.float32 if torch.float32 in (p.dtype, cos.dtype, sin.dtype) else p.dtype
+        p = noted(p, "RotaryPosEmbeddingHelperV2", dtype=str(dtype)).float()
+        with torch.autocast("hpu", enabled=False):
+            # The tables get no gradient.
+            cos, sin = (table.detach().to(dtype)[0, 0][position_ids][:, None] for table in (cos, sin))
+            first, second = p.chunk(2, -1)
+            return (p * cos + torch.cat([-second, first], -1) * sin).to(dtype)

@@ -39,4 +39,5 @@ class FusedRMSNorm:
         wide = noted(
             data_in, "FusedRMSNorm", eps=eps, use_stages=use_stages, bwd_mode=bwd_mode, fast_math=fast_math
         ).float()
-        return gamma * (wide * torch.rsqrt(wide.pow(2).mean(-1, keepdim=True) + eps)).to(data_in.dtype)
+        with torch.autocast("hpu", enabled=False):  # it is one kernel
+            return gamma * (wide * torch.rsqrt(wide.pow(2).mean(-1, keepdim=True) + eps)).to(data_in.dtype)

@@ -1,6 +1,7 @@
 """Bytes held by live hpu tensors."""
 
 import torch
+from hpusim.native import memory_limit
 
 __all__ = [
     "max_memory_allocated",
@@ -16,12 +17,12 @@ __all__ = [
 
 
 def mem_get_info(device=None):
-    return torch._C._accelerator_getMemoryInfo(0)
+    return memory_limit() - memory_allocated(), memory_limit()
 
 
 def memory_stats(device=None):
     allocated = torch._C._accelerator_getDeviceStats(0)["allocated_bytes"]["all"]
-    return {"Limit": mem_get_info()[1], "InUse": allocated["current"], "MaxInUse": allocated["peak"]}
+    return {"Limit": memory_limit(), "InUse": allocated["current"], "MaxInUse": allocated["peak"]}
 
 
 def memory_allocated(device=None):

@@ -1,13 +1,13 @@
 import enum
 
-from ...hpu import get_device_name
+from ...hpu import _card_name  # these two take no card
 
 synDeviceType = enum.Enum("synDeviceType", {"synDeviceGaudi": 0, "synDeviceGaudi2": 4, "synDeviceGaudi3": 5})
 
 
 def _get_device_type():
-    return synDeviceType[f"synDevice{get_device_name().capitalize()}"]
+    return synDeviceType[f"synDevice{_card_name().capitalize()}"]
 
 
 def _is_fp16_supported():
-    return get_device_name() != "GAUDI"
+    return _card_name() != "GAUDI"

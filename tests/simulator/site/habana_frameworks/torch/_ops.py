@@ -1,0 +1,29 @@
+"""`torch.ops.hpu`. The schema is from habana_eager/eager_custom_op_register.cpp of the bridge."""
+
+import torch
+from hpusim import traced  # noqa: F401  (defines hpusim::note)
+
+ACTIVATIONS = {"silu": torch.nn.functional.silu, "gelu": torch.nn.functional.gelu, "relu": torch.relu}
+
+torch.library.define(
+    "hpu::mixture_of_experts.fused_weights",
+    "(Tensor hidden_states, Tensor expert_routing_table, Tensor router_weights, Tensor[] w12, Tensor[] w3,"
+    " bool permuted_weights, str activation, int experts_min, int experts_max, *, bool? recomp=True) -> Tensor",
+)
+
+
+@torch.library.impl("hpu::mixture_of_experts.fused_weights", "CompositeImplicitAutograd")
+def _mixture_of_experts(hidden, table, weights, w12, w3, permuted_weights, activation, first, last, *, recomp=True):
+    """Every expert runs on every token here, which needs no look at the routing, as the kernel needs none."""
+    assert hidden.device.type == "hpu" and hidden.dim() == 2, "It takes hpu tensors of shape [tokens, size]"
+    assert len({tensor.dtype for tensor in (hidden, weights, *w12, *w3)}) == 1, "All values need one dtype"
+    assert len(w12) == len(w3) == last - first + 1, "experts_max is the last expert, not their number"
+    hidden = torch.ops.hpusim.note(hidden, "mixture_of_experts", repr({"activation": activation}))
+    with torch.autocast("hpu", enabled=False):
+        total = torch.zeros_like(hidden, dtype=torch.float32)
+        for expert, matrices in enumerate(zip(w12, w3, strict=True), first):
+            up, down = (matrix.T if permuted_weights else matrix for matrix in matrices)
+            gate, value = (hidden @ up).chunk(2, -1)
+            share = (weights * (table == expert)).sum(1, keepdim=True)
+            total = total + (ACTIVATIONS[activation](gate) * value) @ down * share
+        return total.to(hidden.dtype)
