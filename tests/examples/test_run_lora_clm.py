@@ -210,9 +210,12 @@ def test_gemma_in_bf16_has_a_finite_falling_loss(run, model_folder, tmp_path, pa
 @pytest.mark.slow
 def test_the_fp8_benchmark_reports_three_losses(model_folder):
     command = [sys.executable, ROOT / "benchmarks/fp8_accuracy.py", TRAIN, HELD_OUT, "--model", model_folder]
+    command += ["--seed", "42", "--steps", "30", "--tolerance", "0.01"]  # the defaults are for a pretrained model
     output = subprocess.run(command, stdout=subprocess.PIPE, text=True, timeout=300, check=True).stdout
-    untrained, without_fp8, with_fp8 = (float(line[21:].split()[0]) for line in output.splitlines())
+    *losses, difference = output.splitlines()
+    untrained, without_fp8, with_fp8 = (float(line.split(": ")[1].split()[0]) for line in losses)
     assert max(with_fp8, without_fp8) < untrained
+    assert float(difference.rstrip("%")) / 100 == pytest.approx(with_fp8 / without_fp8 - 1, abs=2e-4)
 
 
 def test_a_misspelt_option_and_a_missing_folder_are_named(run, capsys):
