@@ -9,9 +9,10 @@ from pathlib import Path
 import datasets
 from common.adapters import AdapterArguments, add_adapters
 from common.arguments import ModelArguments, logger, start_logging
-from common.causal_lm import CausalDataArguments, instruction_prompt, make_collator, tokenize
+from common.causal_lm import CausalDataArguments, make_collator, tokenize
 from common.models import load_model, load_tokenizer
 from common.read_file import read_file
+from common.read_row import instruction_prompt
 from transformers import AutoModelForCausalLM, set_seed
 
 from optimum_gaudi import GaudiTrainer, GaudiTrainingArguments

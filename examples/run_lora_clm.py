@@ -1,6 +1,6 @@
 """Fine-tune a causal language model with LoRA or another PEFT adapter, and save the adapter.
 
-The data is instructions, conversations (a `messages` column; only the assistant's turns are learnt) or plain text.
+The data is instructions, conversations or plain text, in a format from docs/data-files.md. Prompts are not learnt.
 With --lora_dropout above 0, add --skip_padding True to spend no work on padding.
 
 gaudi-spawn --world_size 2 examples/run_lora_clm.py --model_name_or_path HuggingFaceTB/SmolLM2-135M \\
@@ -25,7 +25,8 @@ def main(argv: list[str] | None = None) -> None:
     # The data comes first, so that a bad file stops the run before a large model loads.
     tokenizer = load_tokenizer(source)
     with args.main_process_first(desc="preparing the data"):
-        splits = {name: tokenize(rows, tokenizer, data, name) for name, rows in load_splits(data, args).items()}
+        found = load_splits(data, args, numbered=True, pack=True)
+        splits = {name: tokenize(rows, tokenizer, data, name) for name, rows in found.items()}
 
     trainer = GaudiTrainer(
         model=add_adapters(load_model(AutoModelForCausalLM, source), adapter, "CAUSAL_LM"),

@@ -1,73 +1,138 @@
-"""Write a conversation with the tokenizer's chat template, and find the assistant's tokens in it."""
+"""Write a conversation with the tokenizer's chat template, and find a turn's tokens in it."""
 
-from collections.abc import Callable
-from functools import partial
-from typing import Any
+import json
+from collections.abc import Callable, Iterable, Sequence
+from copy import deepcopy
+from dataclasses import dataclass, field
 
 from jinja2 import TemplateError
 from transformers import PreTrainedTokenizerBase
 
+from .data import BadRow
+from .turns import Turn
+
 MARKER = "\ue000answer\ue000"  # private-use characters, so no template holds it
+REASONING = ("reasoning_content", "reasoning", "thinking")
+Render = Callable[[list[Turn]], str]
+
+
+@dataclass
+class Template:
+    """The tokenizer's template, with one row's tools and options."""
+
+    tokenizer: PreTrainedTokenizerBase
+    tools: list[dict[str, object]] = field(default_factory=list)
+    options: dict[str, object] = field(default_factory=dict)
+
+    def __call__(self, turns: list[Turn], **changes: object) -> str:
+        if not self.tokenizer.chat_template:
+            raise SystemExit(
+                f"{self.tokenizer.name_or_path} has no chat template, which conversations, tools and --chat_prompt "
+                "need. Use a chat model, or give run_lora_clm.py its tokenizer as --tokenizer_name."
+            )
+        settings = {"tools": self.tools or None, **self.options, **changes, "tokenize": False}
+        try:
+            return self.tokenizer.apply_chat_template(turns, **settings)
+        except (TemplateError, TypeError) as error:
+            raise BadRow(f"the chat template refuses it ({error}). Correct or remove the row.") from error
+
+    def fitted(self, turns: list[Turn]) -> list[Turn]:
+        """The turns, with their calls' arguments as JSON text if the template takes nothing else."""
+        if not any("tool_calls" in turn for turn in turns):
+            return turns
+        try:
+            self(turns)
+        except BadRow:
+            turns = deepcopy(turns)
+            for function in (call["function"] for turn in turns for call in turn.get("tool_calls", ())):
+                function["arguments"] = json.dumps(function["arguments"], ensure_ascii=False)
+        return turns
+
+    def omissions(self, turns: list[Turn]) -> set[str]:
+        """What the template does not write. Without a tool call, the rest of a conversation makes no sense."""
+        text, omitted = self(turns), set()
+        if self.tools and self(turns, tools=None) == text:
+            omitted.add("tools")
+        for index, turn in enumerate(turns):
+            if "tool_calls" in turn and MARKER not in self(marked(turns, index)):
+                raise BadRow(f"the chat template leaves out the tool call of turn {index + 1}. Use a model with tools.")
+            for key in ("content", *REASONING):
+                written = str(turn.get(key, "")).strip() in text
+                if not written and MARKER not in self([*turns[:index], {**turn, key: MARKER}, *turns[index + 1 :]]):
+                    omitted.add("reasoning" if key in REASONING else f"text of the role {turn['role']}")
+        return omitted
 
 
 def encode_chat(
-    messages: Any, tokenizer: PreTrainedTokenizerBase, render: Callable[[list[dict[str, Any]]], str] | None = None
+    turns: list[Turn], tokenizer: PreTrainedTokenizerBase, render: Render, wanted: Iterable[int]
 ) -> tuple[list[int], list[bool]]:
-    """The tokens, and for each whether it is part of an assistant's answer or the token that ends one.
-
-    `render` writes the turns in place of the tokenizer's template.
-    """
-    render = render or partial(rendered, tokenizer=tokenizer)
-    turns = checked_turns(messages)
+    """The tokens, and for each whether it is part of a wanted turn or the token that ends one."""
     text = render(turns)
     encoded = tokenizer(text, add_special_tokens=False, return_offsets_mapping=True)
     ids, spans = encoded["input_ids"], encoded["offset_mapping"]
-    chosen, special = [False] * len(ids), tokenizer.added_tokens_decoder
-    for index, turn in enumerate(turns):
-        if turn["role"] != "assistant" or not turn["content"].strip():
+    added, chosen = tokenizer.added_tokens_decoder, set()
+
+    def next_token(place: int) -> int | None:
+        """The first from there on that is not white space."""
+        return next((at for at, (first, last) in enumerate(spans) if first >= place and text[first:last].strip()), None)
+
+    def is_special(at: int | None) -> bool:
+        return at is not None and ids[at] in added and added[ids[at]].special
+
+    for index in wanted:
+        if "tool_calls" in turns[index]:
+            start, end = call_span(turns, index, text, render)
+            end = len(text[:end].rstrip())
+            inside = [at for at, (_, last) in enumerate(spans) if start < last <= end]
+            # Some templates end a call with nothing but the token that opens the tool's reply.
+            is_open = not any(map(is_special, inside[-1:])) and is_special(next_token(end))
+        elif any(str(turns[index].get(key, "")).strip() for key in ("content", *REASONING)):
+            start, end = text_span(turns, index, text, render)
+            inside = [at for at, (first, last) in enumerate(spans) if first < end and last > start]
+            is_open = (after := next_token(end)) is not None and ids[after] in added
+        else:
             continue
-        # Few templates mark their answers, and some write a turn differently when it is the last. So one answer is
-        # swapped for a marker in the whole conversation, and the answer is what differs.
-        marked = render([*turns[:index], {**turn, "content": MARKER}, *turns[index + 1 :]])
-        before, marker, after = marked.partition(MARKER)
-        if not marker:
-            raise ValueError(f"the chat template leaves out turn {index + 1}")
-        start, end = shared_start(text, before), len(text) - shared_start(text[::-1], after[::-1])
-        for at, (first, last) in enumerate(spans):
-            if first < end:
-                chosen[at] |= last > start
-            elif ids[at] in special and text[first:last].strip():
-                chosen[at] = True
-                break
-            elif text[first:last].strip():
-                break
-    return ids, chosen
+        chosen.update(inside, [next_token(end)] if is_open else [])
+    return ids, [at in chosen for at in range(len(ids))]
 
 
-def shared_start(one: str, other: str) -> int:
+def text_span(turns: list[Turn], index: int, text: str, render: Render) -> tuple[int, int]:
+    # Few templates mark their answers, and some write a turn differently when it is the last. So one answer is
+    # swapped for a marker in the whole conversation, and the answer is what differs.
+    bare = {key: value for key, value in turns[index].items() if key not in REASONING} | {"content": MARKER}
+    before, marker, after = render([*turns[:index], bare, *turns[index + 1 :]]).partition(MARKER)
+    if not marker:
+        raise BadRow(f"the chat template leaves out turn {index + 1}. Remove it, or use another model.")
+    return shared_start(text, before), len(text) - shared_start(text[::-1], after[::-1])
+
+
+def call_span(turns: list[Turn], index: int, text: str, render: Render) -> tuple[int, int]:
+    """A call cannot be swapped for text, because the template may need it to write the tool's reply.
+
+    So the turn begins where a plain answer would, and ends where the conversation would if it stopped there.
+    """
+
+    def agreement(short: list[Turn], anchor: int) -> int:
+        # Comparing from a nearby turn on passes over what the template changes further up.
+        other = render(short)
+        here = shared_start(text, render(marked(turns, anchor))) if anchor >= 0 else 0
+        there = shared_start(other, render(marked(short, anchor))) if anchor >= 0 else 0
+        return here + shared_start(text[here:], other[there:])
+
+    plain = Turn(role="assistant", content=MARKER)
+    return agreement([*turns[:index], plain], index - 1), agreement(turns[: index + 1], index)
+
+
+def marked(turns: list[Turn], index: int) -> list[Turn]:
+    """With the marker as the name in one turn's last call, or else as its text."""
+    turn = deepcopy(turns[index])
+    if "tool_calls" in turn:
+        turn["tool_calls"][-1]["function"]["name"] = MARKER
+    else:
+        turn["content"] = MARKER
+    return [*turns[:index], turn, *turns[index + 1 :]]
+
+
+def shared_start(one: Sequence[object], other: Sequence[object]) -> int:
     differences = (at for at, (left, right) in enumerate(zip(one, other, strict=False)) if left != right)
     return next(differences, min(len(one), len(other)))
-
-
-def checked_turns(messages: Any) -> list[dict[str, Any]]:
-    if not isinstance(messages, list):
-        raise ValueError(f"{messages!r:.60} is not a list of turns")
-    turns = []
-    for message in messages:
-        # A key that only some turns have is None in the others, and templates test for its presence.
-        items = message.items() if isinstance(message, dict) else ()
-        turn = {key.strip().lower(): value for key, value in items if value is not None}
-        if not (isinstance(turn.get("role"), str) and isinstance(turn.get("content"), str)):
-            raise ValueError(f"the turn {message!r:.80} lacks a `role` or a text `content`")
-        turn["role"] = turn["role"].strip().lower()
-        if turn["role"] not in ("system", "developer", "user", "assistant", "tool"):
-            raise ValueError(f"the role `{turn['role']}` is not system, developer, user, assistant or tool")
-        turns.append(turn)
-    return turns
-
-
-def rendered(turns: list[dict[str, Any]], tokenizer: PreTrainedTokenizerBase) -> str:
-    try:
-        return tokenizer.apply_chat_template(turns, tokenize=False)
-    except TemplateError as error:
-        raise ValueError(f"the chat template refuses it ({error})") from error

@@ -10,16 +10,23 @@ UNLABELLED = -100  # the label that losses pass over
 NUMBER = "__row__"
 
 
+class BadRow(ValueError):
+    """What is wrong with a row, and the cure."""
+
+
 def find_column(rows: Dataset | IterableDataset, wanted: str, required: bool = True) -> str | None:
     """The column's name as the data spells it. Letter case and stray spaces do not count."""
     present = list(rows.column_names or next(iter(rows), ()))
-    if wanted in present:
-        return wanted
-    matches = [name for name in present if folded(name) == folded(wanted)]
+    found = spelling(wanted, present)
+    if required and found is None:
+        raise SystemExit(f"The data has no column `{wanted}`. Its columns are {present}.")
+    return found
+
+
+def spelling(wanted: str, present: list[str]) -> str | None:
+    matches = [wanted] if wanted in present else [name for name in present if folded(name) == folded(wanted)]
     if len(matches) > 1:
         raise SystemExit(f"The columns {matches} could each be `{wanted}`. Rename all but one.")
-    if required and not matches:
-        raise SystemExit(f"The data has no column `{wanted}`. Its columns are {present}.")
     return matches[0] if matches else None
 
 
@@ -30,11 +37,12 @@ def load_splits(
     dataset_name: str | None = None,
     config_name: str | None = None,
     numbered: bool = False,
+    pack: bool = False,
 ) -> dict[str, Dataset]:
     """Return `train` if the run trains, `validation` if it evaluates, and `test` if it predicts and there is one.
 
     `dataset_name` and `config_name` stand in for the flags. With --streaming, Hub splits are `IterableDataset`s.
-    `numbered` adds the column `NUMBER`, with each row's place before any were held out.
+    `numbered` adds the column `NUMBER`, with each row's place before any were held out. `pack` is `read_file`'s.
     """
     name, streaming = dataset_name or data.dataset_name, getattr(data, "streaming", False)
     if streaming and not name:
@@ -51,7 +59,7 @@ def load_splits(
     files = {split: file for split in ("train", "validation", "test") if (file := getattr(data, f"{split}_file", None))}
     if data.encoding and all(file.lower().endswith(".parquet") for file in files.values()):
         logger.warning("--encoding has no effect: it applies to local text, CSV and JSON files.")
-    found |= {split: read_file(file, data.encoding) for split, file in files.items()}
+    found |= {split: read_file(file, data.encoding, pack=pack) for split, file in files.items()}
     if numbered:
         found = {split: rows.add_column(NUMBER, range(1, len(rows) + 1)) for split, rows in found.items()}
 

@@ -115,7 +115,7 @@ def collate(rows: list[Exchange], processor: ProcessorMixin) -> dict[str, torch.
     labels = torch.full_like(batch["input_ids"], UNLABELLED)
     for row, end in enumerate(batch["attention_mask"].sum(dim=1).tolist()):
         # The processor writes many tokens for each image, so the answer is found by counting from the end.
-        ids, chosen = map(torch.tensor, encode_chat(chats[row], tokenizer, writers[row]))
+        ids, chosen = map(torch.tensor, encode_chat(chats[row], tokenizer, writers[row], wanted=[1]))
         tail = len(ids) - int(chosen.nonzero()[0])
         if not torch.equal(batch["input_ids"][row, end - tail : end], ids[-tail:]):
             raise ValueError("it changes the answer, or adds to it")

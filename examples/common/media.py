@@ -13,13 +13,9 @@ from datasets import Dataset
 from transformers import AutoProcessor, ProcessorMixin, TrainingArguments
 
 from .arguments import DataArguments, ModelArguments
-from .data import NUMBER, load_splits
+from .data import NUMBER, BadRow, load_splits
 from .models import hub_options
 from .reports import refuse_do_predict
-
-
-class BadRow(ValueError):
-    """What is wrong with a row, and the cure."""
 
 
 @dataclass

@@ -18,6 +18,7 @@ import pyarrow as pa
 from pyarrow.parquet import ParquetFile
 
 from .arguments import logger
+from .cells import packed
 from .read_table import OFFSETS, ROW_LIMIT, Rows, table_rows
 
 JSON = (".json", ".jsonl", ".ndjson")
@@ -49,8 +50,11 @@ class Lines:
             yield from (line.lstrip("\ufeff") for line in file)
 
 
-def read_file(name: str | Path, encoding: str | None = None) -> datasets.Dataset:
-    """Read one file, or end the script with one message. Each line of a text file is a row with the column `text`."""
+def read_file(name: str | Path, encoding: str | None = None, *, pack: bool = False) -> datasets.Dataset:
+    """Read one file, or end the script with one message. Each line of a text file is a row with the column `text`.
+
+    With `pack`, JSON values of any shape are kept as text, for `cells.restored`.
+    """
     path = Path(name).expanduser()
     suffix = path.suffix.strip().lower()
     if not path.is_file():
@@ -61,7 +65,7 @@ def read_file(name: str | Path, encoding: str | None = None) -> datasets.Dataset
         if suffix == ".parquet":
             return read_parquet(path)
         encoding = encoding or find_encoding(path)
-        return read_lines(Lines(path, encoding), suffix)
+        return read_lines(Lines(path, encoding), suffix, pack)
     except UnicodeDecodeError as error:
         near = error.object[max(0, error.start - 20) : error.end + 20]
         raise SystemExit(f"{path}: {near!r} is not {encoding} text. Correct it, or pass another --encoding.") from error
@@ -92,10 +96,10 @@ def read_parquet(path: Path) -> datasets.Dataset:
         raise ValueError(f"it cannot be read as Parquet ({error}). Export or copy it again.") from error
 
 
-def read_lines(lines: Lines, suffix: str) -> datasets.Dataset:
+def read_lines(lines: Lines, suffix: str, pack: bool) -> datasets.Dataset:
     # The first pass checks every row and finds the columns' types; the second writes.
     schema, count, digest, notes = pa.schema([]), 0, hashlib.sha256(), Counter[str]()
-    for place, row in tidy_rows(lines, suffix, notes):
+    for place, row in tidy_rows(lines, suffix, notes, pack):
         try:
             if (own := pa.schema(pa.array([row]).type)) != schema:
                 schema = pa.unify_schemas([schema, own], promote_options="permissive")
@@ -108,12 +112,12 @@ def read_lines(lines: Lines, suffix: str) -> datasets.Dataset:
     remarks = "".join(f"; {times} {note}" for note, times in notes.items() if times)
     logger.log(logging.WARNING if remarks else logging.INFO, "%s: %d rows%s.", lines.path, count, remarks)
     try:
-        return cached(digest.hexdigest(), schema, batches(tidy_rows(lines, suffix, notes), schema))
+        return cached(digest.hexdigest(), schema, batches(tidy_rows(lines, suffix, notes, pack), schema))
     except pa.ArrowInvalid as error:
         raise ValueError(f"a value does not fit its column ({error}). Write it as text.") from error
 
 
-def tidy_rows(lines: Lines, suffix: str, notes: Counter[str]) -> Rows:
+def tidy_rows(lines: Lines, suffix: str, notes: Counter[str], pack: bool) -> Rows:
     """Drop blank rows, and give each column and each accent one spelling."""
     if next(iter(lines), "").startswith(("version https://git-lfs", "{\\rtf")):
         raise ValueError("it is a Git LFS pointer or rich text, not the data. Fetch it, or save it as plain text.")
@@ -135,7 +139,8 @@ def tidy_rows(lines: Lines, suffix: str, notes: Counter[str]) -> Rows:
         if len(shown) > ROW_LIMIT:
             raise ValueError(f"{place}: the row is longer than {ROW_LIMIT:,} characters. Split it into shorter rows.")
         notes["rows hold NUL characters (if the file is UTF-16, pass --encoding)"] += r"\x00" in shown
-        yield place, named if OFFSETS in shown else {key: composed(value) for key, value in named.items()}
+        tidy = named if OFFSETS in shown else {key: composed(value) for key, value in named.items()}
+        yield place, {key: packed(value) for key, value in tidy.items()} if pack else tidy
 
 
 def folded(name: str) -> str:

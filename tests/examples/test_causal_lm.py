@@ -2,8 +2,9 @@ import logging
 
 import pytest
 from common.arguments import ModelArguments
-from common.causal_lm import UNLABELLED, CausalDataArguments, instruction_prompt, make_collator, tokenize
+from common.causal_lm import UNLABELLED, CausalDataArguments, make_collator, tokenize
 from common.models import load_tokenizer
+from common.read_row import instruction_prompt
 from datasets import Dataset
 
 pytestmark = pytest.mark.host

@@ -171,8 +171,8 @@ def test_only_the_assistant_is_labelled(model_folder, template):
 @pytest.mark.parametrize(
     ("messages", "message"),
     [
-        ("hello", "conversation 1, 'hello' is not a list"),
-        ([{"from": "gpt", "value": "a"}], "lacks a `role`"),
+        ("hello", "row 1: 'hello' is not a list"),
+        ([{"speaker": "gpt", "value": "a"}], "neither text nor a turn"),
         ([{"role": "bot", "content": "a"}], "the role `bot`"),
         ([{"role": "user", "content": "a"}], "add turns with the role `assistant`"),
     ],
@@ -230,7 +230,7 @@ def test_a_misspelt_option_and_a_missing_folder_are_named(run, capsys):
 
 @pytest.mark.parametrize("script", sorted(path.name for path in (ROOT / "examples").glob("*.py")))
 def test_every_script_has_help(script, monkeypatch, capsys):
-    if "trl" in script:
+    if script in ("run_sft_trl.py", "run_dpo.py", "run_grpo.py"):
         pytest.importorskip("trl")
     monkeypatch.setattr(sys, "argv", [script, "--help"])
     with pytest.raises(SystemExit, match=r"^0$"):
