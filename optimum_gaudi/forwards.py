@@ -6,8 +6,8 @@ its own weights.
 
 import operator
 from abc import ABC, abstractmethod
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from types import MethodType
 
 import torch
@@ -75,10 +75,14 @@ def temporary_forward(module: nn.Module, forward: Forward) -> AbstractContextMan
 class _Intercepted:
     """Has the signature of the `forward` that it wraps, which `generate` goes by. A copy or a pickle gets only that."""
 
+    bypassed = False
+
     def __init__(self, intercept: Forward, forward: Forward) -> None:
         self.intercept, self.__wrapped__ = intercept, forward
 
     def __call__(self, /, *positional: object, **keywords: object) -> object:
+        if _Intercepted.bypassed:
+            return self.__wrapped__(*positional, **keywords)
         return self.intercept(self.__wrapped__, *positional, **keywords)
 
     def __reduce__(self) -> tuple[Forward, tuple[object, ...]]:
@@ -88,6 +92,16 @@ class _Intercepted:
 def intercept_forward(module: nn.Module, intercept: Forward) -> AbstractContextManager[None]:
     """For the shortcuts: each call goes to `intercept`, with the present `forward` before its arguments."""
     return temporary_forward(module, _Intercepted(intercept, module.forward))
+
+
+@contextmanager
+def bypassing_intercepts() -> Iterator[None]:
+    """For generation within a step, whose calls the shortcuts and the compiler can do nothing for."""
+    before, _Intercepted.bypassed = _Intercepted.bypassed, True
+    try:
+        yield
+    finally:
+        _Intercepted.bypassed = before
 
 
 def class_forward(module: nn.Module) -> AbstractContextManager[None]:

@@ -5,7 +5,7 @@ Most are plain attributes, so a rename upstream would fail in silence. `check_na
 
 import inspect
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cache, partial
 from importlib import import_module
 from importlib.machinery import SourceFileLoader
@@ -46,20 +46,24 @@ NAMES = {
     "torch.distributed.fsdp._fully_shard._fsdp_state": """_lazy_init _state_ctx _training_state iter_forward_root
         _register_pre_backward_hook post_backward post_backward_final_callback_queued""",
     "torch.distributed.fsdp._init_utils": "_handle _is_root _HYBRID_SHARD_ZERO2",
+    "torch.distributed.fsdp._runtime_utils": "_sharding_strategy",
     "torch.nn.modules.batchnorm": "_BatchNorm",
     "torch.nn.modules.module": f"_call_impl _compiled_call_impl _modules _parameters {_HOOKS} {_GLOBAL_HOOKS}",
     "torch.nn.parallel.distributed": "_ddp_params_and_buffers_to_ignore",
     "transformers.core_model_loading": "_weight_conversions",
     "transformers.distributed.fsdp": "_is_fsdp_managed_module",
     "transformers.configuration_utils": "_experts_implementation _experts_implementation_internal",
+    "transformers.generation.utils": "_previous_max_cache_length",
     "transformers.integrations.moe": "_apply_gate _is_expert_parallel",
     "transformers.integrations.hub_kernels": "_kernels_device",
-    "transformers.modeling_utils": """_attn_implementation _can_set_attn_implementation
-        _gradient_checkpointing_func _keys_to_ignore_on_save _loss_function _supports_sdpa""",
+    "transformers.modeling_utils": """_attn_implementation _can_set_attn_implementation _gradient_checkpointing_func
+        _keys_to_ignore_on_save _loss_function _set_gradient_checkpointing _supports_sdpa""",
     "transformers.models.auto.auto_factory": "_from_config",
     "transformers.training_args": "_process_fsdp_args _setup_devices",
 }
-DEEPSPEED_NAMES = {"deepspeed.runtime.zero.partition_parameters": "convert_to_zero_parameters ds_id ds_shape"}
+DEEPSPEED_NAMES = {
+    "deepspeed.runtime.zero.partition_parameters": "convert_to_zero_parameters ds_active_sub_modules ds_id ds_shape"
+}
 
 M = TypeVar("M", bound=nn.Module)
 FSDP1_CHILD = "_fsdp_wrapped_module"
@@ -231,6 +235,18 @@ def free_gathered(unit: FullyShardedDataParallel) -> None:
         unit._handle.reshard(True)
 
 
+def keeping_after_forward(unit: FullyShardedDataParallel) -> AbstractContextManager[None]:
+    """FSDP1 has no setter for this."""
+    kept = {
+        ShardingStrategy.FULL_SHARD: ShardingStrategy.SHARD_GRAD_OP,
+        ShardingStrategy.HYBRID_SHARD: HYBRID_SHARD_ZERO2,
+    }
+    if unit._handle is None or unit.sharding_strategy not in kept:
+        return nullcontext()
+    strategy = type(unit._handle._sharding_strategy)[kept[unit.sharding_strategy].name]
+    return override(unit._handle, "_sharding_strategy", strategy)
+
+
 def make_root(model: FSDPModule) -> None:
     """FSDP2 takes the first unit that runs for the root."""
     model._get_fsdp_state()._lazy_init()
@@ -265,6 +281,19 @@ def before_reducing(unit: FSDPModule, visit: Callable[[torch.Tensor, torch.Tenso
 
 def is_zero3_parameter(weight: torch.Tensor) -> bool:
     return hasattr(weight, "ds_id")
+
+
+@contextmanager
+def in_use_under_zero3(weights: list[torch.Tensor]) -> Iterator[None]:
+    """ZeRO-3 frees a weight once no module uses it, so this poses as one that does."""
+    users = [vars(weight)["ds_active_sub_modules"] for weight in weights]
+    for modules in users:
+        modules.add(-1)
+    try:
+        yield
+    finally:
+        for modules in users:
+            modules.discard(-1)
 
 
 def disable_deepspeed_op(name: str) -> None:
@@ -349,6 +378,23 @@ def replace_checkpointing(model: nn.Module, replace: Callable[[Checkpoint], Chec
     for attributes in map(vars, model.modules()):
         if (current := attributes.get("_gradient_checkpointing_func")) is not None:
             attributes["_gradient_checkpointing_func"] = replace(current)
+
+
+def after_enabling_checkpointing(model: nn.Module, then: Callable[[], object]) -> AbstractContextManager[None]:
+    """Turning it off and on again, as libraries do around a pass without gradients, brings stock's function back."""
+    stock = cast(Callable[..., None], model._set_gradient_checkpointing)
+
+    def switch(enable: bool = True, *positional: object, **keywords: object) -> None:
+        stock(enable, *positional, **keywords)
+        if enable:
+            then()
+
+    return override(model, "_set_gradient_checkpointing", switch)
+
+
+def with_fresh_static_cache(model: nn.Module) -> AbstractContextManager[None]:
+    """`generate` would make it as long as any before, so a resumed run would round differently."""
+    return override(model, "_previous_max_cache_length", -1)
 
 
 def around_checkpointing(layer: nn.Module, around: Checkpoint) -> AbstractContextManager[None]:

@@ -50,7 +50,10 @@ def tensors_of(call: Call, inputs: Collection[str], flags: Collection[str] = ())
 class HostCopies:
     """One batch as it was on the host, so that a call that gets its tensors unchanged can be planned there."""
 
-    def __init__(self, on_host: Batch, on_device: object) -> None:
+    def __init__(self, on_host: Batch, on_device: object, may_wait: bool = False) -> None:
+        """With `may_wait`, any other tensor is fetched from the device. That suits a step that waits for it anyway."""
+        self.may_wait = may_wait
+        self._fetched: dict[tuple[int, int], tuple[torch.Tensor, torch.Tensor]] = {}  # each original keeps its id
         moved = on_device if isinstance(on_device, Mapping) else {}
         self.batch = {key: value for key, value in on_host.items() if isinstance(value, torch.Tensor)}
         self._moved = {key: (moved[key], tensor_version(moved[key])) for key in self.batch}
@@ -60,4 +63,9 @@ class HostCopies:
         return next(same, None)
 
     def read(self, tensor: torch.Tensor) -> torch.Tensor | None:
-        return tensor if tensor.is_cpu else self.batch.get(cast(str, self.name_of(tensor)))
+        known = tensor if tensor.is_cpu else self.batch.get(cast(str, self.name_of(tensor)))
+        if known is not None or not self.may_wait:
+            return known
+        if (key := (id(tensor), tensor_version(tensor))) not in self._fetched:
+            self._fetched[key] = tensor, tensor.cpu()
+        return self._fetched[key][1]

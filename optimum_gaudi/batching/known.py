@@ -27,14 +27,15 @@ _KNOWN = (
     *(f"{name}." for name in _LIBRARIES.split()),
     *(f"peft.{name}." for name in _PEFT.split()),
     *(f"peft.tuners.{name}." for name in _PER_TOKEN_TUNERS.split()),
+    "trl.extras.profiling.",  # a decorator that times what it wraps
     "bitsandbytes.nn.modules.Linear4bit.",  # its 8-bit layer picks outliers over the whole batch
 )
 # These look at whole tensors, or at their shape.
 _NEFTUNE = "transformers.integrations.neftune."
 _OBSERVERS = ("torch.ao.", "transformers.debug_utils.", _NEFTUNE)
-_MASK_PADDING = tuple(
-    f"trl.trainer.{name}."
-    for name in ("sft_trainer.SFTTrainer", "dpo_trainer.DPOTrainer", "reward_trainer.RewardTrainer", "utils")
+_MASK_PADDING = (
+    *(f"trl.trainer.{name.lower()}_trainer.{name}Trainer." for name in ("SFT", "DPO", "KTO", "Reward", "GRPO")),
+    "trl.trainer.utils.",
 )
 
 

@@ -18,6 +18,7 @@ from .calls import Call, HostCopies, UnsuitableError, setting, tensors_of
 from .known import Code, find_foreign
 from .limits import Limits
 from .packing import Arrangement, Packing, Planner, find_examples
+from .prefixes import join_prefixes
 from .proofs import OTHER_DROPOUT, PackingRules, packed_mask
 from .reads import PaddingReads
 from .verdicts import Verdicts
@@ -45,15 +46,19 @@ class Packer:
     pools: bool  # whether the model's head reads each row's last token
     other_dropout_is_fine: bool
     checked: set[type]  # the kinds of module that the probe saw
+    shares: bool = False  # whether rows that begin alike may have those positions computed once
     reads: PaddingReads | None = None  # None while the loss is known to read no padding
 
-    def plan(self, batch: Batch, only_labels: bool) -> Plan:
-        """For a batch on the host. `only_labels` says that nothing but the loss on its labels reads the outputs."""
+    def plan(self, batch: Batch, only_labels: bool, tokens: torch.Tensor | None = None) -> Plan:
+        """For a batch on the host. `only_labels` says that nothing but the loss on its labels reads the outputs.
+
+        Given its `tokens`, rows may share what they begin with.
+        """
         real = batch["attention_mask"].bool()
         if real.shape[1] > self.limits.longest:
             raise UnsuitableError(f"it is wider than {self.limits.longest}, beyond which this model computes otherwise")
         examples = find_examples(self._needed(batch, real, only_labels))
-        padded = any(not real[row, start : start + length].all() for row, start, length in examples)
+        padded = any(not real[row, start : start + length].all() for row, start, length, *_ in examples)
         if padded and not self.rules.keeps_padding:
             raise UnsuitableError(
                 "padding has labels or predicts one (set those labels to -100), or lies between tokens"
@@ -63,7 +68,13 @@ class Packer:
             raise UnsuitableError("this model gives other results after left padding")
         if padded and real.shape[1] > self.limits.window:
             raise UnsuitableError(f"padding is read, and rows are wider than the window of {self.limits.window}")
-        return Plan(self.planner.arrange(examples, len(real), padded), real, padded)
+        options = [self.planner.arrange(examples, len(real), padded)]
+        if tokens is not None and not padded and real.shape[1] <= self.limits.window:
+            groups = join_prefixes(examples, tokens, self.planner)
+            # Below that, sharing is not worth a mask, or further shapes.
+            if sum(group.size for group in groups) <= 0.9 * sum(example.length for example in examples):
+                options.append(self.planner.arrange(groups, len(real), masked=True))
+        return Plan(min(options, key=self.planner.cost), real, padded)
 
     def _needed(self, batch: Batch, real: torch.Tensor, only_labels: bool) -> torch.Tensor:
         needed = real.clone()
@@ -87,11 +98,14 @@ class Packer:
         code = Code.of(find_foreign(self.model), self.decoder, self.verdicts.insists("shape_buckets"))
         if not self.verdicts.allows("skip_padding", code.in_blocks):
             return None
+        shares = self.shares and not (only_labels or code.on_embedding or code.in_blocks)
         for module in self.decoder.modules():
             if type(module) not in self.checked and not self.verdicts.insists("skip_padding"):
                 raise UnsuitableError(f"the model has gained a {type(module).__name__} since training began")
-            if isinstance(module, nn.Dropout) and module.p and module.training and not self.other_dropout_is_fine:
-                raise UnsuitableError(OTHER_DROPOUT)
+            if isinstance(module, nn.Dropout) and module.p and module.training:
+                if not self.other_dropout_is_fine:
+                    raise UnsuitableError(OTHER_DROPOUT)
+                shares = False
         tensors = tensors_of(call | {"use_cache": None} if only_labels else call, _INPUTS, _FLAGS)
         for flag in ("output_attentions", "output_router_logits", *(() if only_labels else ("use_cache",))):
             if setting(self.decoder, call, flag):
@@ -107,7 +121,8 @@ class Packer:
                 )
             batch[name] = on_host
         batch |= {key: value for key, value in copies.batch.items() if key in ("labels", "shift_labels")}
-        return self.plan(batch, only_labels)._replace(embeds_first=bool(code.on_embedding) and "input_ids" in tensors)
+        plan = self.plan(batch, only_labels, copies.read(tokens) if shares and "input_ids" in tensors else None)
+        return plan._replace(embeds_first=bool(code.on_embedding) and "input_ids" in tensors)
 
     def run(self, forward: Forward, call: Call, plan: Plan) -> object:
         packing, packed = self._packed(call, plan)
@@ -133,7 +148,7 @@ class Packer:
         mask = packed_mask(packing.allowed(), dtype, self.decoder, device)
         any_shape_will_do = not (self.planner.buckets or device.compiles_per_shape or device.settings.torch_compile)
         if any_shape_will_do and not plan.keeps_padding:
-            mask = with_blocks(mask, plan.arrangement.lengths())
+            mask = with_blocks(mask, plan.arrangement.lengths(), not plan.arrangement.shares)
         return packing, packed | {"attention_mask": mask}
 
     @contextmanager

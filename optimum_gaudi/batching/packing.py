@@ -2,6 +2,8 @@
 
 import heapq
 from dataclasses import dataclass
+from functools import reduce
+from itertools import chain
 from typing import NamedTuple
 
 import torch
@@ -19,6 +21,13 @@ class Example(NamedTuple):
     row: int
     start: int
     length: int
+    shared: int = 0  # the first positions, which its followers have in common with it
+    followers: tuple["Example", ...] = ()  # the rest of each comes after it in the packed row
+
+    @property
+    def size(self) -> int:
+        """The packed positions that it takes, with its followers."""
+        return self.length + sum(follower.length - self.shared for follower in self.followers)
 
 
 def find_examples(needed: torch.Tensor) -> list[Example]:
@@ -38,9 +47,13 @@ class Arrangement:
     def positions(self) -> int:
         return len(self.rows) * self.width
 
+    @property
+    def shares(self) -> bool:
+        return any(example.followers for row in self.rows for example in row)
+
     def lengths(self) -> list[int]:
-        """Of each example and each row's filler, row after row."""
-        rows = ([example.length for example in row] for row in self.rows)
+        """Of each example with its followers, and of each row's filler, row after row."""
+        rows = ([example.size for example in row] for row in self.rows)
         return [length for row in rows for length in (*row, self.width - sum(row)) if length]
 
 
@@ -54,17 +67,17 @@ class Planner:
     row_multiple: int = 1
 
     def arrange(self, examples: list[Example], most_rows: int, masked: bool) -> Arrangement:
-        """`masked` says that some example has padding inside it."""
-        examples = sorted(examples, key=lambda example: -example.length)
-        longest = examples[0].length
+        """`masked` says that some example has padding inside it, or followers."""
+        examples = sorted(examples, key=lambda example: -example.size)
+        longest = examples[0].size
         rows = min(self._rows(len(examples)), round_up(most_rows, self.row_multiple))
         alone = [[example] for example in sorted(examples)] + [[] for _ in range(rows - len(examples))]
         options = [Arrangement(alone, self.buckets.length(longest) if self.buckets else longest, masked)]
         if longest <= self.window:
             options += self._bucketed(examples, self.buckets) if self.buckets else self._tight(examples)
-        return min(options, key=self._cost)
+        return min(options, key=self.cost)
 
-    def _cost(self, option: Arrangement) -> float:
+    def cost(self, option: Arrangement) -> float:
         # Causal attention skips half of the square.
         return option.positions * (self.attention_width + option.width * (1 if option.masked else 0.5))
 
@@ -74,13 +87,13 @@ class Planner:
 
     def _tight(self, examples: list[Example]) -> list[Arrangement]:
         """The narrowest rows need the least attention, and wider ones fill more evenly."""
-        most = sum(example.length for example in examples) // examples[0].length
+        most = sum(example.size for example in examples) // examples[0].size
         numbers = {self._rows(max(number, 1)) for number in (most + 1, most, most - 1, most // 2, most // 4, most // 8)}
         options = (_spread(examples, number) for number in sorted(numbers))
         return [option for option in options if option.width <= self.window]
 
     def _bucketed(self, examples: list[Example], buckets: Buckets) -> list[Arrangement]:
-        total, longest = sum(example.length for example in examples), examples[0].length
+        total, longest = sum(example.size for example in examples), examples[0].size
         preferred = min(total // self.row_multiple, _PREFERRED_WIDTH, max(buckets.lengths, default=self.window))
         wide = self._fitted(examples, buckets.length(max(longest, preferred)))
         # With so few rows, one that is half empty is a large share. Half as wide is worth a shape of its own then.
@@ -91,7 +104,7 @@ class Planner:
 
     def _fitted(self, examples: list[Example], width: int) -> Arrangement:
         width = min(width, self.window)
-        number = self._rows(-(-sum(example.length for example in examples) // width))
+        number = self._rows(-(-sum(example.size for example in examples) // width))
         while (option := _spread(examples, number)).width > width:  # ends by twice the first number
             number = self._rows(number + 1)
         return Arrangement(option.rows, width, masked=True)
@@ -104,8 +117,16 @@ def _spread(longest_first: list[Example], number: int) -> Arrangement:
     for example in longest_first:
         load, row = loads[0]
         rows[row].append(example)
-        heapq.heapreplace(loads, (load + example.length, row))
+        heapq.heapreplace(loads, (load + example.size, row))
     return Arrangement(rows, max(loads)[0], masked=True)
+
+
+class Sharing(NamedTuple):
+    """What followers add to a `Packing`. Each tensor has a value for each packed position."""
+
+    leaders: torch.Tensor  # the row of the example that its own follows, or else its own
+    common: torch.Tensor  # whether it belongs to the followers too
+    copies: torch.Tensor  # for the first, second and later followers: its index in the user's batch, or -1
 
 
 class Packing(NamedTuple):
@@ -117,62 +138,82 @@ class Packing(NamedTuple):
     position_ids: torch.Tensor
     target: torch.Tensor  # for each of the user's positions, the index of the nearest packed one from its row
     skipped: torch.Tensor  # for each of the user's positions, whether it is left out
+    sharing: "Sharing | None" = None
 
     @classmethod
     def of(cls, arrangement: Arrangement, real: torch.Tensor, position_ids: torch.Tensor) -> "Packing":
         """`real` and `position_ids` are those of the user's batch."""
-        placed = torch.zeros(len(real), 3, dtype=torch.long)
+        placed = torch.zeros(len(real), 7, dtype=torch.long)
         for number, row in enumerate(arrangement.rows):
             offset = number * arrangement.width
-            for example in row:
-                placed[example.row] = torch.tensor([offset, example.start, example.length])
-                offset += example.length
-        offsets, starts, lengths = placed.split(1, dim=1)
+            for leader in row:
+                first = offset
+                for place, example in enumerate((leader, *leader.followers)):
+                    offset -= leader.shared if place else 0
+                    values = [offset, example.start, example.length, leader.row, first, leader.shared, place]
+                    placed[example.row] = torch.tensor(values)
+                    offset += example.length
+        offsets, starts, lengths, leaders, firsts, shared, places = placed.split(1, dim=1)
         steps = torch.arange(real.shape[1]) - starts
         kept = (steps >= 0) & (steps < lengths)
-        target = offsets + steps.minimum(lengths - 1).clamp(min=0)
-        indices = kept.flatten().nonzero()[:, 0]
+        steps = steps.minimum(lengths - 1).clamp(min=0)
+        common = steps < shared
+        target = torch.where(common, firsts, offsets) + steps
+        own = kept & ~(common & (places > 0))
+        indices = torch.arange(real.numel()).view(real.shape)
 
-        def packed(values: torch.Tensor, filler: int) -> torch.Tensor:
-            flat = values.new_full((arrangement.positions,), filler).index_put((target[kept],), values)
-            return flat.view(-1, arrangement.width)
+        def packed(values: torch.Tensor, filler: int, chosen: torch.Tensor = own) -> torch.Tensor:
+            flat = values.new_full((arrangement.positions,), filler)
+            return flat.index_put((target[chosen],), values.expand_as(real)[chosen]).view(-1, arrangement.width)
 
-        return cls(
-            packed(indices, int(indices[0])),
-            packed(indices // real.shape[1], -1),
-            packed(real[kept], True),
-            packed(position_ids[kept], 0),
-            target,
-            ~kept,
-        )
+        sharing = None
+        if arrangement.shares:
+            copies = [packed(indices, -1, kept & common & (places == n + 1)) for n in range(int(places.max()))]
+            sharing = Sharing(packed(leaders, -1), packed(common, False), torch.stack(copies))
+        source, segments = packed(indices, int(indices[own][0])), packed(indices // real.shape[1], -1)
+        return cls(source, segments, packed(real, True), packed(position_ids, 0), target, ~kept, sharing)
 
     def pack(self, values: torch.Tensor) -> torch.Tensor:
-        return _Move.apply(values, self.source, self.target, self.skipped)
+        """With followers, only for values that need no gradient."""
+        return move(values, self.source, (self.target, self.skipped))
 
     def unpack(self, values: torch.Tensor) -> torch.Tensor:
-        return _Move.apply(values, self.target, self.source, self.segments < 0)
+        copies = self.sharing.copies if self.sharing else ()
+        return move(values, self.target, (self.source, self.segments < 0), *((c.clamp(min=0), c < 0) for c in copies))
 
     def allowed(self) -> torch.Tensor:
         """The causal mask within each example, of shape (rows, 1, width, width)."""
         same = self.segments[:, :, None] == self.segments[:, None, :]
+        if self.sharing:
+            leaders, common, _ = self.sharing
+            same |= (leaders[:, :, None] == leaders[:, None, :]) & common[:, None, :]
         return (same & self.attended[:, None, :]).tril()[:, None]
 
 
-class _Move(torch.autograd.Function):
-    """Selects positions, and selects their gradients back. Some Gaudi releases lose sums at repeated indices."""
+def move(values: torch.Tensor, indices: torch.Tensor, *ways_back: tuple[torch.Tensor, torch.Tensor]) -> torch.Tensor:
+    """Selects positions, and selects their gradients back. Some Gaudi releases lose sums at repeated indices.
 
+    A way back has, for each position of `values`, an index into the result, and whether to ignore that.
+    """
+    return _Move.apply(values, indices, *chain(*ways_back))
+
+
+class _Move(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: FunctionCtx, values: torch.Tensor, indices: torch.Tensor, back: torch.Tensor, dropped: torch.Tensor
+        ctx: FunctionCtx, values: torch.Tensor, indices: torch.Tensor, *ways_back: torch.Tensor
     ) -> torch.Tensor:
-        ctx.save_for_backward(back, dropped)
+        ctx.save_for_backward(*ways_back)
         return _select(values, indices).clone()  # not a view, which the model could not change in place
 
     @staticmethod
     def backward(ctx: FunctionCtx, gradient: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        back, dropped = ctx.saved_tensors  # type: ignore[attr-defined]
-        dropped = dropped.view(*dropped.shape, *[1] * (gradient.ndim - 2))
-        return _select(gradient, back).masked_fill(dropped, 0), None, None, None
+        saved = ctx.saved_tensors  # type: ignore[attr-defined]
+        parts = (
+            _select(gradient, back).masked_fill(dropped.view(*dropped.shape, *[1] * (gradient.ndim - 2)), 0)
+            for back, dropped in zip(saved[::2], saved[1::2], strict=True)
+        )
+        return reduce(torch.add, parts), None, *[None] * len(saved)
 
 
 def _select(values: torch.Tensor, indices: torch.Tensor) -> torch.Tensor:

@@ -6,6 +6,7 @@ from contextlib import ExitStack, contextmanager
 import torch
 from accelerate.utils import send_to_device
 
+from ..overrides import override
 from ..settings import BatchSettings
 from .buckets import Batch, Padding
 from .calls import HostCopies, UnsuitableError
@@ -22,12 +23,20 @@ _READS = "the loss reads the outputs of padded positions"
 
 
 class BatchPipeline:
-    def __init__(self, shortcuts: Shortcuts) -> None:
+    def __init__(self, shortcuts: Shortcuts, may_wait: bool = False) -> None:
+        """For `may_wait`, see `HostCopies`."""
+        self.may_wait = may_wait
+        self._copies: HostCopies | None = None
         self.shortcuts, self.padder, self.verdicts = shortcuts, shortcuts.padder, shortcuts.verdicts
         self.model, self.layout, self.device = shortcuts.model, shortcuts.layout, shortcuts.device
         self.shape: object = None  # what the blocks got last
         self.earlier_verdict: object = None  # what `reads_verdict` gave in the run that this one resumes
         self._readers: list[Foreign] | None = None  # those for which the packer's `reads` holds
+
+    @property
+    def copies(self) -> HostCopies:
+        """Of the batch that a step is working on."""
+        return self._copies or HostCopies({}, None, self.may_wait)
 
     def begin_loop(self, settings: BatchSettings) -> None:
         self.verdicts.settings = settings
@@ -61,11 +70,28 @@ class BatchPipeline:
                 chosen = self.device.to_device(labelled_positions(batch["labels"], capacity))
                 stack.enter_context(chunked_loss(*self.shortcuts.head, *chosen))
             inputs = self.layout.to_device(given)
-            route = Route(HostCopies(batch, inputs), self.verdicts, full_rows, packer, only_labels=chunks)
+            copies = stack.enter_context(self._working_on(batch, inputs))
+            route = Route(copies, self.verdicts, full_rows, packer, only_labels=chunks)
             stack.enter_context(route.taken(self.padder, padding))
             yield inputs
         self.shape = route.shape
         self.check_reads(wait=bool(packer and packer.reads and not packer.reads.confirmed))
+
+    @contextmanager
+    def _working_on(self, batch: Batch, inputs: object) -> Iterator[HostCopies]:
+        with override(self, "_copies", HostCopies(batch, inputs, self.may_wait)):
+            yield self.copies
+
+    @contextmanager
+    def following(self, copies: HostCopies, full_rows: int, around: list[Foreign], training: bool) -> Iterator[None]:
+        """For a second model, within the trained one's `training` or `evaluating`."""
+        foreign = around + find_foreign(self.model)
+        code = self.shortcuts.sort(foreign)
+        packer = self._packer_for(code) if training else None
+        padding = self._padding_for(copies.batch, foreign, code, chunks=False, unseen=False)
+        with Route(copies, self.verdicts, full_rows, packer).taken(self.padder, padding):
+            yield
+        self.check_reads(wait=False)
 
     def _packer_for(self, code: Code) -> Packer | None:
         if (packer := self.shortcuts.packer) is None:
@@ -140,7 +166,10 @@ class BatchPipeline:
         batch = _on_host(given)
         padding = self.padder.padding_for(batch, find_foreign(self.model), training=False) if self.padder else None
         inputs = self.layout.to_device(given)
-        with Route(HostCopies(batch, inputs), self.verdicts, full_rows).taken(self.padder, padding):
+        with (
+            self._working_on(batch, inputs) as copies,
+            Route(copies, self.verdicts, full_rows).taken(self.padder, padding),
+        ):
             yield inputs
 
 

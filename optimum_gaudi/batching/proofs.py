@@ -21,6 +21,7 @@ from .probe import Outputs, Probe, UnprovenError, on_all_ranks, require, same
 
 HIDDEN = ".last_hidden_state"
 OTHER_DROPOUT = "dropout would draw other masks (skip_padding=True accepts that)"
+OWN_DROPOUT = "dropout gives each row masks of its own"
 _MIXING = (nn.Conv1d, nn.RNNBase, nn.MultiheadAttention, BatchNorm)
 _OWN_LOSS = "it does not pass its logits whole to loss_function"
 _SHORT = 8  # the width to which a real batch is cut
@@ -43,6 +44,7 @@ class PackingRules:
     counts_real_tokens: bool  # whether a token's position is the number of real ones before it, or else its column
     after_left_padding: bool
     keeps_padding: bool  # whether a padded position that is kept gets stock's output
+    drops_out: bool = False  # whether a training pass draws masks
     sample_output: object = None  # what the decoder returned for `sample`
 
     def position_ids(self, real: torch.Tensor) -> torch.Tensor:
@@ -88,7 +90,7 @@ def prove_packing(probe: Probe, decoder: PreTrainedModel, other_dropout_is_fine:
     right, left = real & (torch.arange(3) < 2)[:, None], real & (torch.arange(3) == 2)[:, None]
     # LayerDrop draws one number for each layer, whatever the shapes.
     alike = all(map(torch.equal, drawn, probe.random_state_after)) and same(expected[right], found[right])
-    if not on_all_ranks(alike or not probe.drew_random_numbers):
+    if drops_out := not on_all_ranks(alike or not probe.drew_random_numbers):
         require(other_dropout_is_fine, OTHER_DROPOUT)
         probe.train(False)
         expected, (found, disturbed) = plain(), packed(counts_real_tokens=False)
@@ -98,7 +100,25 @@ def prove_packing(probe: Probe, decoder: PreTrainedModel, other_dropout_is_fine:
         found = packed(counts_real_tokens=True)[0]
     after_left = on_all_ranks(same(expected[left], found[left]))
     keeps_padding = on_all_ranks(after_left and same(expected[1:, 2], found[1:, 2]))
-    return PackingRules(counts, after_left, keeps_padding, returned)
+    return PackingRules(counts, after_left, keeps_padding, drops_out, returned)
+
+
+def prove_sharing(probe: Probe, decoder: PreTrainedModel, rules: PackingRules) -> None:
+    """That two rows which begin alike get their own outputs when those positions are computed once."""
+    require(not rules.drops_out, OWN_DROPOUT)
+    tokens = sample(decoder)["input_ids"][:1].repeat(2, 1)
+    tokens[1, 2:] += 1
+    real = torch.ones_like(tokens, dtype=torch.bool)
+    arrangement = Arrangement([[Example(0, 0, 5, shared=2, followers=(Example(1, 0, 5),))]], 8, masked=True)
+    packing = Packing.of(arrangement, real, rules.position_ids(real))
+    call = {
+        "input_ids": packing.pack(tokens),
+        "attention_mask": packed_mask(packing.allowed(), torch.float32, decoder, probe.device),
+        "position_ids": packing.position_ids,
+        "use_cache": False,
+    }
+    expected = probe.run(decoder, {"input_ids": tokens, "attention_mask": real.long(), "use_cache": False})[HIDDEN]
+    require(same(expected, packing.unpack(probe.run(decoder, call)[HIDDEN])), "that changes this model's outputs")
 
 
 def prove_head(probe: Probe, model: PreTrainedModel) -> tuple[nn.Linear, LogitRule]:

@@ -52,7 +52,7 @@ class Route:
         if has_padding and packer.reads and not packer.reads.cleared:
             return packer.watch(unpacked(*positional, **keywords), plan)
         self.shape = shape
-        if has_padding or shape != plan.real.shape:
+        if has_padding or shape != plan.real.shape or plan.arrangement.shares:
             return packer.run(own, call, plan)
         with packer.layout.device.without_padding():
             return own(*positional, **keywords)

@@ -7,7 +7,6 @@ from transformers import PreTrainedModel
 
 from ..forwards import temporary_forward
 from ..layouts.base import Layout
-from ..settings import BatchSettings
 from ..structure import find_decoder, pretrained_model
 from .buckets import Buckets
 from .chunked_loss import LogitRule
@@ -17,20 +16,20 @@ from .packed_call import Packer
 from .packing import Planner
 from .padded_call import Padder
 from .probe import Probe, UnprovenError, on_all_ranks, require
-from .proofs import prove_head, prove_packing
+from .proofs import PackingRules, prove_head, prove_packing, prove_sharing
 from .verdicts import Verdicts
 
 
 class Shortcuts:
     def __init__(
-        self, model: nn.Module, root: nn.Module, layout: Layout, settings: BatchSettings, disabled_reason: str | None
+        self, model: nn.Module, root: nn.Module, layout: Layout, verdicts: Verdicts, disabled_reason: str | None
     ) -> None:
         """`disabled_reason` is a reason, outside the model, for which batches must stay as they are."""
         self.model, self.layout, self.device, self.disabled_reason = model, layout, layout.device, disabled_reason
-        self.inner, self.limits = pretrained_model(model), Limits.of(model)
+        self.inner, self.limits, settings = pretrained_model(model), Limits.of(model), verdicts.settings
         self.decoder = find_decoder(self.inner) if self.inner is not None else None
         self.probe = Probe(model, root, layout, settings.mixed_precision != "no")
-        self.verdicts = Verdicts(settings)
+        self.verdicts = verdicts
         self.packer: Packer | None = None
         self.head: tuple[PreTrainedModel, nn.Linear, LogitRule] | None = None  # if its logits serve stock's loss alone
         self._wants_chunks = False
@@ -47,9 +46,10 @@ class Shortcuts:
     def sort(self, foreign: list[Foreign]) -> Code:
         return Code.of(foreign, self.decoder, self.verdicts.insists("shape_buckets"))
 
-    def prove_for_training(self, around: list[Foreign]) -> None:
-        """`around` is the trainer's foreign code."""
+    def prove_for_training(self, around: list[Foreign], chunks_itself: bool = False) -> None:
+        """`around` is the trainer's foreign code. `chunks_itself` says that its library has a head without logits."""
         settings, inner, decoder = self.verdicts.settings, self.inner, self.decoder
+        second = self.verdicts.second_model
         is_language_model = inner is not None and decoder is not None and inner.can_generate()
         for option, applies in (("skip_padding", decoder is not None), ("chunked_loss", is_language_model)):
             if not applies and self.verdicts.insists(option):
@@ -63,7 +63,7 @@ class Shortcuts:
                 self.packer = self._prove_packing(inner, decoder, foreign, code)
             except UnprovenError as reason:
                 self.verdicts.refuse("skip_padding", str(reason))
-        self._wants_chunks = is_language_model and settings.chunked_loss is not False
+        self._wants_chunks = is_language_model and settings.chunked_loss is not False and not (chunks_itself or second)
         if self._wants_chunks and around and settings.chunked_loss:
             self.verdicts.refuse("chunked_loss", f"{around[0].description}, which can read the logits")
         if self._wants_chunks or (is_language_model and self.packer):
@@ -74,8 +74,9 @@ class Shortcuts:
                     self._wants_chunks = False
                     self.verdicts.refuse("chunked_loss", str(reason))
         padded = self.padder and (not code.in_blocks or self.verdicts.insists("shape_buckets"))
-        used = {"shape_buckets": padded, "skip_padding": self.packer, "chunked_loss": self.may_chunk(code)}
-        if any(used.values()):
+        chunks = self.may_chunk(code) or (chunks_itself and settings.chunked_loss is not False)
+        used = {"shape_buckets": padded, "skip_padding": self.packer, "chunked_loss": chunks}
+        if any(used.values()) and not second:
             self.verdicts.say(f"Less work for the same loss: {', '.join(filter(used.get, used))}.")
 
     def _prove_packing(
@@ -88,8 +89,11 @@ class Shortcuts:
         if not on_all_ranks(self.verdicts.allows("skip_padding", code.in_blocks)):
             return None
         other_dropout = self.verdicts.insists("skip_padding") or self.padder is not None  # buckets change it anyway
-        with self.probe.running(True, silenced=set(foreign) - set(code.in_blocks)):
+        training = self.model.training or not self.verdicts.second_model
+        with self.probe.running(training, silenced=set(foreign) - set(code.in_blocks)):
             rules = prove_packing(self.probe, decoder, other_dropout)
+            own_loss = any(found.module is None and not found.is_hook for found in foreign)
+            shares = on_all_ranks(own_loss and not code.in_blocks) and self._prove_sharing(decoder, rules)
         attention_width = 4 * getattr(decoder.config.get_text_config(), "hidden_size", 1024)
         buckets = self.padder.buckets if self.padder else None
         return Packer(
@@ -103,7 +107,16 @@ class Shortcuts:
             pools=not inner.can_generate() and inner is not decoder,
             other_dropout_is_fine=other_dropout,
             checked=set(map(type, decoder.modules())),
+            shares=shares,
         )
+
+    def _prove_sharing(self, decoder: PreTrainedModel, rules: PackingRules) -> bool:
+        try:
+            prove_sharing(self.probe, decoder, rules)
+        except UnprovenError as reason:
+            self.verdicts.say(f"Rows that begin with the same prompt each compute it, since {reason}.")
+            return False
+        return True
 
     def _prove_head(
         self, inner: PreTrainedModel, decoder: nn.Module, foreign: list[Foreign], code: Code

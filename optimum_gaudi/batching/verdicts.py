@@ -6,14 +6,15 @@ from .known import Foreign
 
 
 class Verdicts:
-    def __init__(self, settings: BatchSettings) -> None:
-        self.settings = settings
+    def __init__(self, settings: BatchSettings, second_model: str = "") -> None:
+        """`second_model` is its name, if these are not for the trained one."""
+        self.settings, self.second_model = settings, second_model
         self._said: set[str] = set()
 
     def say(self, message: str) -> None:
         if message not in self._said:
             self._said.add(message)
-            warn_rank_zero(message)
+            warn_rank_zero(f"For {self.second_model}: {message}" if self.second_model else message)
 
     def insists(self, option: str) -> bool:
         return bool(getattr(self.settings, option))
@@ -22,8 +23,8 @@ class Verdicts:
         self.say(f"{option} {outcome}: {reason}.")
 
     def refuse(self, option: str, reason: str, outcome: str = "is off") -> None:
-        """As `fall_back`, but an error if the user insisted."""
-        if asked := getattr(self.settings, option):
+        """As `fall_back`, but an error if the user insisted, which is about the trained model."""
+        if (asked := getattr(self.settings, option)) and not self.second_model:
             raise ValueError(f"{option}={asked} cannot be used: {reason}. Leave {option} unset.")
         self.fall_back(option, reason, outcome)
 

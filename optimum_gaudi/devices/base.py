@@ -106,6 +106,10 @@ class Device(ABC):
         asked = self.settings.attn_implementation
         return [] if asked is None or asked == FUSED_ATTENTION else set_attention(model, asked)
 
+    def share_kernels(self, model: nn.Module, in_fp8: bool) -> None:
+        """Give a second model those of the trained one. `in_fp8` says that it has the same layers, and their scales."""
+        Device.install_kernels(self, model, None)
+
     def kernels_that_ran(self) -> list[str]:
         """The device's own kernels that the model has used since this was last asked."""
         return []

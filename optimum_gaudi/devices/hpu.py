@@ -119,13 +119,26 @@ class Hpu(Device):
         shield_from_autocast(model)
         self._uses = []
         used = self._install_attention(model, fp8)
+        self._fuse_layers(model)
+        return used + ["fused ones, counted after the first step"] * bool(self._uses)
+
+    def share_kernels(self, model: nn.Module, in_fp8: bool) -> None:
+        shield_from_autocast(model)
+        if self._attention is None:
+            super().share_kernels(model, in_fp8)
+        elif install_attention(model, self._attention, insist=self.settings.attn_implementation is not None):
+            self._uses += self._attention.watch(model)
+            if in_fp8:
+                self._attention.share_fp8(model)
+        self._fuse_layers(model)
+
+    def _fuse_layers(self, model: nn.Module) -> None:
         if norm := self._kernel("FusedRMSNorm"):
             self._uses += fuse_rms_norms(model, norm)
         if rotary := self._kernel("RotaryPosEmbeddingHelperV2"):
             self._uses += fuse_rotary(model, rotary)
         if self.settings.use_fused_kernels:
             self._uses += fuse_experts(model)
-        return used + ["fused ones, counted after the first step"] * bool(self._uses)
 
     def kernels_that_ran(self) -> list[str]:
         return take_count(self._uses)

@@ -53,6 +53,10 @@ class Attention:
                     cast(TransformerEngine, fp8.engine), self.fused, self.recompute
                 )
 
+    def share_fp8(self, reference: nn.Module) -> None:
+        modules = (module for module in reference.modules() if hasattr(module, "is_causal"))
+        self.fp8 |= dict(zip(modules, self.fp8.values(), strict=False))
+
     def watch(self, model: nn.Module) -> list[Use]:
         uses = {module: Use("FusedSDPA") for module in model.modules() if hasattr(module, "is_causal")}
         for module, use in uses.items():

@@ -3,8 +3,9 @@
 from typing import Any
 
 import torch
+from torch import nn
 
-from .transformer_engine import TransformerEngine, read_state, write_state
+from .transformer_engine import TransformerEngine, follower_of, read_state, write_state
 
 Tensors = tuple[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor | None]  # query, key, value and mask
 
@@ -16,6 +17,7 @@ class Fp8Attention:
         self.engine, self.fused, self.recompute = engine, fused, recompute
         self.active = self.measured = False
         self._module: Any = None
+        self._follower: Any = None
         self._options = (1.0, 0.0)
         self._waiting: object = None  # a state of the first release, which did not store the options
         self._sample: tuple[Tensors, torch.Tensor, bool, str] | None = None
@@ -25,7 +27,8 @@ class Fp8Attention:
         if self.active and self._module is None:  # only a call tells the scale and the dropout
             self._build(scale, dropout)
         if self.active and self.measured:
-            return self._module(*tensors, is_causal=causal, softmax_mode=softmax)
+            module = self._follower if self.engine.following else self._module
+            return module(*tensors, is_causal=causal, softmax_mode=softmax)
         output = self.fused.apply(*tensors, dropout, causal, scale, softmax, self.recompute)
         if self.active and output.requires_grad:
             # The first example only, which bounds what is held until the micro-batch ends.
@@ -35,9 +38,13 @@ class Fp8Attention:
 
     def _build(self, scale: float, dropout: float) -> None:
         self._options = scale, dropout
-        self._module = self.engine.te.FusedAttention(
-            scale=scale, attention_dropout=dropout, enable_recompute=self.recompute
-        )
+        self._module = self._new_module(scale, dropout)
+
+    def _new_module(self, scale: float, dropout: float) -> nn.Module:
+        return self.engine.te.FusedAttention(scale=scale, attention_dropout=dropout, enable_recompute=self.recompute)
+
+    def ready_to_follow(self) -> None:
+        self._follower = follower_of(self._module, self._follower or self._new_module(self._options[0], 0.0))
 
     def finish_measuring(self) -> None:
         sample, self._sample = self._sample, None

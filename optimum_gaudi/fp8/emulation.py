@@ -44,9 +44,18 @@ class EmulatedKernel(Kernel):
 
     def __call__(self, inputs: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
         self.called = True
+        return self._multiply(inputs, weight, bias, follows=False)
+
+    def follow(self, inputs: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
+        return self._multiply(inputs, weight, bias, follows=True)
+
+    def _multiply(
+        self, inputs: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, follows: bool
+    ) -> torch.Tensor:
+        kernel = _Follower(self) if follows else self
         dtype = compute_dtype(inputs)
         with torch.autocast(inputs.device.type, enabled=False):
-            output = _Fp8Linear.apply(inputs.reshape(-1, inputs.shape[-1]).to(dtype), weight, bias, self)
+            output = _Fp8Linear.apply(inputs.reshape(-1, inputs.shape[-1]).to(dtype), weight, bias, kernel)
         return output.view(*inputs.shape[:-1], -1)
 
     def observe(self, slot: int, tensor: torch.Tensor) -> None:
@@ -81,10 +90,26 @@ class EmulatedKernel(Kernel):
             self.engine.micro_batches = max(self.engine.micro_batches, state["calls"])
 
 
+class _Follower:
+    """A kernel's scales, without its measuring and its kept casts."""
+
+    cast_weight = staticmethod(to_fp8)
+
+    def __init__(self, kernel: EmulatedKernel) -> None:
+        self.scales, self.forward_format = kernel.scales, kernel.forward_format
+
+    def observe(self, slot: int, tensor: torch.Tensor) -> None:
+        pass
+
+
 class _Fp8Linear(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, inputs: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, kernel: EmulatedKernel
+        ctx: Any,
+        inputs: torch.Tensor,
+        weight: torch.Tensor,
+        bias: torch.Tensor | None,
+        kernel: EmulatedKernel | _Follower,
     ) -> torch.Tensor:
         rounded = weight.to(inputs.dtype)
         kernel.observe(INPUT, inputs)

@@ -24,6 +24,13 @@ class Kernel(ABC):
         """As `F.linear`."""
 
     @abstractmethod
+    def follow(self, inputs: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
+        """The same with this micro-batch's scales, for any weight of that shape. It measures and keeps nothing."""
+
+    def ready_to_follow(self) -> None:
+        """Called between micro-batches, when the scales may be about to change."""
+
+    @abstractmethod
     def calibrate(self, amax: torch.Tensor, dtype: torch.dtype) -> None:
         """Take the first scales from the largest magnitudes of input, weight and output gradient."""
 
@@ -43,6 +50,7 @@ class Fp8Layer(Protocol):
     measured: bool
 
     def finish_measuring(self) -> None: ...
+    def ready_to_follow(self) -> None: ...
     def state(self) -> object: ...
     def load_state(self, state: object) -> None: ...
 
@@ -51,6 +59,8 @@ class Engine(ABC):
     name: str
     description: str
     traceable = False  # whether torch.compile may look inside the kernels
+    following = False  # whether this pass only follows the scales, as a reference model's does
+    holding: bool | None = None  # whether the next micro-batch must have this one's scales; None if none ever must
 
     def __init__(self, recipe: Recipe, device: torch.device) -> None:
         self.device = device
@@ -64,7 +74,7 @@ class Engine(ABC):
 
     @property
     def measuring(self) -> bool:
-        return self.recipe.measures(self.micro_batches)
+        return self.recipe.measures(self.micro_batches) and not self.holding
 
     @property
     def measures_once(self) -> bool:
@@ -79,12 +89,14 @@ class Engine(ABC):
     def _new_kernel(self, in_features: int, out_features: int, bias: bool) -> Kernel: ...
 
     @contextmanager
-    def micro_batch(self, same_weights: bool | None = None) -> Iterator[None]:
+    def micro_batch(self, same_weights: bool | None = None, hold: bool | None = None) -> Iterator[None]:
         """Spans one forward and backward pass.
 
         `same_weights` says whether they are those of the one before. With None, no cast of a weight is kept.
+        With `hold`, a measurement that is due waits for the next micro-batch without it.
         """
-        self.micro_batches += 1
+        self.holding = hold
+        self.micro_batches += not (hold and self.recipe.measures(self.micro_batches + 1))
         keeps = same_weights is not None and self.measures_once
         for kernel in self.kernels:
             kernel.has_cast &= keeps and bool(same_weights) and not self.measuring  # it is the cast that measures

@@ -1,40 +1,37 @@
 """Routes the selected layers through an FP8 engine during training steps."""
 
+import copy
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 
 import torch
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
-from ..experts import set_runner
+from ..experts import set_runner, stacks
 from ..forwards import LinearPart, StandIn, replace_forward, stand_in_of
 from ..internals import whole_shape
+from ..overrides import override
 from ..structure import adapts_parameters
 from .engine import Engine, Fp8Layer
 from .experts import Fp8Experts
 from .product import Product
-from .selection import select_layers
+from .selection import Selection, select_layers
 
 
-class Fp8Forward(Product, StandIn):
-    """Runs one linear layer in FP8."""
-
+class _Fp8Linear(StandIn):
     module: nn.Linear | Conv1D
 
-    def __init__(self, module: nn.Linear | Conv1D, engine: Engine) -> None:
+    def __init__(self, module: nn.Linear | Conv1D) -> None:
         self.module, earlier = module, stand_in_of(module)
-        if isinstance(earlier, Fp8Forward):  # from another trainer
+        if isinstance(earlier, _Fp8Linear):  # from another trainer
             earlier = earlier.part
         self.part: LinearPart | None = earlier if isinstance(earlier, LinearPart) else None
-        shape = self.part.shape if self.part else whole_shape(module.weight)
-        in_features, out_features = shape if isinstance(module, Conv1D) else shape[::-1]
-        super().__init__(engine, in_features, out_features, module.bias is not None)
 
-    def __call__(self, input: torch.Tensor) -> torch.Tensor:
-        if not self.active or input.numel() == 0:
-            return self._plain(input)
-        return self.multiply(input, *self._operands(), self._plain)
+    def _through(self, product: Product, inputs: torch.Tensor) -> torch.Tensor:
+        if not product.active or inputs.numel() == 0:
+            return self._plain(inputs)
+        return product.multiply(inputs, *self._operands(), self._plain)
 
     def _plain(self, inputs: torch.Tensor) -> torch.Tensor:
         return self.part(inputs) if self.part else self.original(inputs)
@@ -42,6 +39,30 @@ class Fp8Forward(Product, StandIn):
     def _operands(self) -> tuple[torch.Tensor, torch.Tensor | None]:
         weight = self.module.weight.T if isinstance(self.module, Conv1D) else self.module.weight
         return self.part.operands() if self.part else (weight, self.module.bias)
+
+
+class Fp8Forward(Product, _Fp8Linear):
+    """Runs one linear layer in FP8."""
+
+    def __init__(self, module: nn.Linear | Conv1D, engine: Engine) -> None:
+        _Fp8Linear.__init__(self, module)
+        shape = self.part.shape if self.part else whole_shape(module.weight)
+        in_features, out_features = shape if isinstance(module, Conv1D) else shape[::-1]
+        Product.__init__(self, engine, in_features, out_features, module.bias is not None)
+
+    def __call__(self, input: torch.Tensor) -> torch.Tensor:
+        return self._through(self, input)
+
+
+class _Fp8Reference(_Fp8Linear):
+    """Runs a reference model's layer with the scales of the trained model's."""
+
+    def __init__(self, module: nn.Linear | Conv1D, trained: Product) -> None:
+        super().__init__(module)
+        self.trained = trained
+
+    def __call__(self, input: torch.Tensor) -> torch.Tensor:
+        return self._through(self.trained, input)
 
 
 class Fp8Layers:
@@ -57,7 +78,27 @@ class Fp8Layers:
         for name, experts in self._experts.items():
             self.layers |= experts.named_products(name)
         self.takes_experts = True
+        self.followed = False  # whether steps have passes that only follow the scales
+        self._followers_ready = False
+        self._shapes = _shapes(self.selection)
         self.attach(model)
+
+    def lend_to(self, reference: nn.Module) -> bool:
+        """Have a model with the same layers run in FP8 when this one does, and round alike. False if it has others."""
+        try:
+            theirs = select_layers(reference, self.engine.recipe.exclude_modules)
+        except ValueError:
+            return False
+        if _shapes(theirs) != self._shapes:
+            return False
+        for module, trained in zip(theirs.layers.values(), self._linears.values(), strict=True):
+            replace_forward(_Fp8Reference(module, trained))
+        for stacked, experts in zip(theirs.experts.values(), self._experts.values(), strict=True):
+            twin = copy.copy(experts)
+            twin.module = stacked
+            set_runner(stacked, "fp8", twin)
+        self.followed = True
+        return True
 
     def attach(self, model: nn.Module) -> None:
         """Again before each run: checkpointing may have been turned on, or another trainer may have used the model."""
@@ -82,26 +123,51 @@ class Fp8Layers:
         return f"{self.engine.description}; {self.selection.describe()}"
 
     @contextmanager
-    def micro_batch(self, same_weights: bool | None) -> Iterator[None]:
+    def micro_batch(self, same_weights: bool | None, hold: bool | None = None) -> Iterator[None]:
         """FP8 is on inside this block only, which must span forward and backward. See `Engine.micro_batch`."""
-        self._activate(True)
-        try:
-            with self.engine.micro_batch(same_weights if self.keeps_casts else None):
-                yield
-        finally:
-            self._activate(False)
-        for layer in self.layers.values():
+        engine, layers = self.engine, self.layers.values()
+        if self.followed and not self._followers_ready:
+            for layer in layers:
+                if layer.measured:
+                    layer.ready_to_follow()
+            self._followers_ready = True
+        with self.switched(True, not hold), engine.micro_batch(same_weights if self.keeps_casts else None, hold):
+            yield
+        measured = sum(layer.measured for layer in layers)
+        for layer in layers:
             layer.finish_measuring()
+        if engine.measuring or not engine.measures_once or measured != sum(layer.measured for layer in layers):
+            self._followers_ready = False
 
-    def _activate(self, active: bool) -> None:
-        for layer in self.layers.values():
-            layer.active = active
+    @contextmanager
+    def switched(self, on: bool, measuring: bool = True) -> Iterator[None]:
+        """Without `measuring`, the layers that have no scales yet stay off."""
+        before = [(layer, layer.active) for layer in self.layers.values()]
+        for layer, _ in before:
+            layer.active = on and (measuring or layer.measured)
+        try:
+            yield
+        finally:
+            for layer, active in before:
+                layer.active = active
+
+    def following(self) -> AbstractContextManager[None]:
+        """Spans a pass that is compared with the trained one, and so must have its scales and leave them alone."""
+        self.followed = True  # if it was not, this pass may be too late for that
+        return override(self.engine, "following", self._followers_ready)
 
     def state(self) -> dict[str, object]:
         return {name: layer.state() for name, layer in self.layers.items() if layer.measured}
 
     def load_state(self, state: dict[str, object]) -> None:
+        self._followers_ready = False
         for name, layer in self.layers.items():
             layer.measured = name in state
             if layer.measured:
                 layer.load_state(state[name])
+
+
+def _shapes(selection: Selection) -> list[torch.Size]:
+    weights = [module.weight for module in selection.layers.values()]
+    weights += [stack.weight for module in selection.experts.values() for stack in stacks(module)]
+    return [*map(whole_shape, weights)]

@@ -16,6 +16,7 @@ class Product:
     """
 
     def __init__(self, engine: Engine, in_features: int, out_features: int, bias: bool) -> None:
+        self.engine = engine
         self.kernel, self.traceable = engine.kernel(in_features, out_features, bias), engine.traceable
         self._dtype = torch.float32
         self.active = self.measured = self._needs_gradient = False
@@ -31,11 +32,14 @@ class Product:
         """As `F.linear`. `plain` computes the same from the inputs, in full precision."""
         if not self.measured:
             return self._measuring(inputs, weight, plain)
-        return self.kernel(inputs, weight, bias) if self.traceable else self._uncompiled(inputs, weight, bias)
+        return (self._in_fp8 if self.traceable else self._uncompiled)(inputs, weight, bias)
+
+    def _in_fp8(self, inputs: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
+        return self.kernel.follow(inputs, weight, bias) if self.engine.following else self.kernel(inputs, weight, bias)
 
     @torch.compiler.disable
     def _uncompiled(self, inputs: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
-        return self.kernel(inputs, weight, bias)
+        return self._in_fp8(inputs, weight, bias)
 
     @torch.compiler.disable
     def _measuring(
@@ -66,6 +70,9 @@ class Product:
             amax = torch.stack([seen[INPUT], seen[WEIGHT], seen.get(GRADIENT, seen[INPUT] * 0)])
             self.kernel.calibrate(amax, self._dtype)
             self.measured = True
+
+    def ready_to_follow(self) -> None:
+        self.kernel.ready_to_follow()
 
     def state(self) -> object:
         return self.kernel.state()

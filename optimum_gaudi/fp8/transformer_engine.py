@@ -67,7 +67,7 @@ class TransformerEngine(Engine):
 
     def _running(self) -> AbstractContextManager[None]:
         # A kept cast is wrong once its scale has changed, so we say when that happens, not the engine's own counter.
-        forced = self.measuring if self.measures_once else None
+        forced = self.measuring if self.measures_once or self.holding is not None else None
         return self.te.fp8_autocast(enabled=True, force_measurement=forced, fp8_recipe=self.scaling)
 
     def measure(self, forward: Callable[[], torch.Tensor], gradient: torch.Tensor) -> None:
@@ -113,20 +113,39 @@ def write_state(module: nn.Module, saved: Any) -> None:
     module.set_extra_state(state)
 
 
+def follower_of(module: nn.Module, follower: nn.Module) -> nn.Module:
+    """Each call of a module may take new scales, so a pass that must leave them alone gets a copy that never measures.
+
+    Not for use inside `fp8_autocast`, as the state has the engine's count of nested contexts too.
+    """
+    follower.set_extra_state(module.get_extra_state())
+    return follower.eval()
+
+
 class _Linear(Kernel):
     def __init__(self, engine: TransformerEngine, in_features: int, out_features: int, bias: bool) -> None:
         self.engine, self.shape, self.has_bias = engine, (out_features, in_features), bias
-        self.module = engine.te.Linear(
-            in_features,
-            out_features,
-            bias=bias,
+        self.module = self._new_module()
+        self.follower: nn.Module | None = None
+
+    def _new_module(self) -> nn.Module:
+        return self.engine.te.Linear(
+            *self.shape[::-1],
+            bias=self.has_bias,
             skip_weight_param_allocation=True,
-            minimize_memory=engine.minimize_memory,
+            minimize_memory=self.engine.minimize_memory,
         )
 
     def __call__(self, inputs: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
         self.called = True
         return self.module(inputs, weight=weight.contiguous(), bias=bias, is_first_microbatch=self.is_first_microbatch)
+
+    def follow(self, inputs: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
+        assert self.follower is not None, "ready_to_follow comes first"
+        return self.follower(inputs, weight=weight.contiguous(), bias=bias)
+
+    def ready_to_follow(self) -> None:
+        self.follower = follower_of(self.module, self.follower or self._new_module())
 
     def calibrate(self, amax: torch.Tensor, dtype: torch.dtype) -> None:
         # Constant tensors with the measured magnitudes: the real ones are gone, or back in their shards.

@@ -69,12 +69,23 @@ class Layout(ABC):
         With `placeholders`, only rank 0 has read the weights.
         """
 
+    def distribute_frozen(self, model: nn.Module, placeholders: bool, accelerator: Accelerator) -> nn.Module:
+        """The same for a second model, which can run at once and gets no optimizer. It has a layout of its own."""
+        return self.distribute(model, placeholders, accelerator)
+
+    def running_early(self, model: nn.Module) -> AbstractContextManager[None]:
+        """Lets the distributed model run before stock has wrapped it for training or evaluation."""
+        return nullcontext()
+
     def wrap(self, root: Callable[[], nn.Module], stock: Callable[[], nn.Module]) -> nn.Module:
         """The module that a step calls."""
         return stock()
 
     def before_optimizer(self, model: nn.Module, wrapped: nn.Module, accelerator: Accelerator) -> None:
         """Called as each training run starts. `wrapped` is the trainer's `model_wrapped`."""
+
+    def adapt_checkpointing(self) -> None:
+        """Change the activation checkpointing that this layout cannot follow."""
 
     def adamw(self, stock: OptimizerChoice, parameters: list[nn.Parameter]) -> OptimizerChoice:
         return self.device.adamw(stock, self.steps_plain_fp32(parameters))
@@ -129,6 +140,18 @@ class Layout(ABC):
 
     def reshard(self, model: nn.Module) -> None:
         """Drop the weights that a forward pass with no backward pass left gathered."""
+
+    # Generation
+
+    def gathered_bytes(self, model: nn.Module) -> int:
+        """What the whole weights take during a forward pass."""
+        most = 2 if self.settings.mixed_precision == "bf16" else 8
+        tensors = unique_tensors(model).items()
+        return sum(self.full_shape(name, t).numel() * min(t.element_size(), most) for name, t in tensors)
+
+    def keeping_gathered(self, model: nn.Module) -> AbstractContextManager[None]:
+        """Spans passes without gradients, for which each weight is gathered once."""
+        return nullcontext()
 
     # Whole values. `tensor` and `target` are the parameter `name`, or are laid out like it. All ranks must call these.
 

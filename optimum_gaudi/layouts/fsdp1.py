@@ -1,12 +1,11 @@
 """PyTorch's first FSDP, the one that Intel validates. A rank holds a flat run of each parameter."""
 
 from collections import Counter
-from collections.abc import Callable, Sequence
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 
 import torch
-from accelerate import Accelerator
 from torch import nn
 from torch.distributed.fsdp import (
     BackwardPrefetch,
@@ -19,7 +18,14 @@ from torch.distributed.fsdp.wrap import CustomPolicy
 from torch.optim import Optimizer
 
 from .. import ranks
-from ..internals import HYBRID_SHARD_ZERO2, Checkpoint, free_gathered, is_gathered, replace_checkpointing
+from ..internals import (
+    HYBRID_SHARD_ZERO2,
+    Checkpoint,
+    free_gathered,
+    is_gathered,
+    keeping_after_forward,
+    replace_checkpointing,
+)
 from ..loading.host_memory import untouched_zeros
 from ..messages import warn_rank_zero
 from ..structure import adapter_modules, has_adapters, replace_tensors, unique_tensors
@@ -96,8 +102,7 @@ class Fsdp1(Fsdp):
     def entrance(self, module: nn.Module) -> nn.Module:
         return next((wrapper for wrapper in self._wrappers[1:] if wrapper.module is module), module)
 
-    def before_optimizer(self, model: nn.Module, wrapped: nn.Module, accelerator: Accelerator) -> None:
-        super().before_optimizer(model, wrapped, accelerator)
+    def adapt_checkpointing(self) -> None:
         if any(self.parameters[name].requires_grad for name in self._root_weights):
             _drop_reentrant_checkpoints(self._root_parts)
 
@@ -138,6 +143,14 @@ class Fsdp1(Fsdp):
             "auto_find_batch_size=True cannot be used with FSDP1, which cannot go on after a pass that failed. "
             'Use FSDP2, with fsdp_config={"version": 2}, or set the batch size yourself.'
         )
+
+    @contextmanager
+    def keeping_gathered(self, model: nn.Module) -> Iterator[None]:
+        with ExitStack() as stack:
+            stack.callback(self.reshard, model)
+            for unit in self._wrappers:
+                stack.enter_context(keeping_after_forward(unit))
+            yield
 
     def reshard(self, model: nn.Module) -> None:
         # Only a backward pass, or leaving this context, puts a unit's parameters back.

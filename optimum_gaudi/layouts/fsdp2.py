@@ -1,5 +1,7 @@
 """PyTorch's FSDP2 (`fully_shard`), alone or over tensor parallelism, on any device that has a process group."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
 
 import torch
@@ -138,6 +140,18 @@ class Fsdp2(Fsdp):
             if isinstance(module, FSDPModule):
                 abandon_pass(module)
         self.used.clear()
+
+    @contextmanager
+    def keeping_gathered(self, model: nn.Module) -> Iterator[None]:
+        units = [unit for unit in self.units if isinstance(unit, FSDPModule)]
+        for unit in units:
+            unit.set_reshard_after_forward(False, recurse=False)
+        try:
+            yield
+        finally:
+            for unit in units:
+                unit.set_reshard_after_forward(self.options.reshard_after_forward, recurse=False)
+                unit.reshard()
 
     def reshard(self, model: nn.Module) -> None:
         for module in (*self.units, model):

@@ -1,6 +1,8 @@
 """DeepSpeed ZeRO. Stock Trainer builds its engine; this brings the weights to it and reads them back."""
 
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import TYPE_CHECKING, cast
 
@@ -12,7 +14,14 @@ from torch.optim import Optimizer
 
 from .. import ranks
 from ..devices.base import Device
-from ..internals import DEEPSPEED_NAMES, check_names, disable_deepspeed_op, is_zero3_parameter, whole_shape
+from ..internals import (
+    DEEPSPEED_NAMES,
+    check_names,
+    disable_deepspeed_op,
+    in_use_under_zero3,
+    is_zero3_parameter,
+    whole_shape,
+)
 from ..loading.host_memory import releasing_freed_memory
 from ..loading.transfer import agree_on_model, warn_of_private_copies
 from ..messages import warn_rank_zero
@@ -81,6 +90,35 @@ class Zero(Layout):
         if ranks.world_size() > 1 and self.plugin.zero_stage and (exits := forks(model)):
             self._require_same_path(model, exits)
         return model
+
+    def distribute_frozen(self, model: nn.Module, placeholders: bool, accelerator: Accelerator) -> nn.Module:
+        self._engine_without_optimizer(self.distribute(model, placeholders, accelerator))
+        return model
+
+    @contextmanager
+    def running_early(self, model: nn.Module) -> Iterator[None]:
+        engine = self._engine_without_optimizer(model) if self.shards_weights else None
+        try:
+            yield
+        finally:
+            if engine is not None:
+                engine.optimizer.partition_all_parameters()
+                engine.destroy()
+
+    def _engine_without_optimizer(self, model: nn.Module) -> "DeepSpeedEngine":
+        """Its hooks gather the weights, so the model is called as it was before."""
+        import deepspeed
+
+        config, training = self.plugin.deepspeed_config, model.training
+        kept = {
+            section: {key: value for key, value in config[section].items() if value != "auto"}
+            for section in ("zero_optimization", "bf16", "fp16", "torch_autocast")
+            if section in config
+        }
+        kept["zero_optimization"].pop("offload_optimizer", None)
+        engine = deepspeed.initialize(model=model, config=kept | {"train_micro_batch_size_per_gpu": 1})[0]
+        model.train(training)
+        return engine
 
     def _require_same_path(self, model: nn.Module, exits: list[nn.Module]) -> None:
         from deepspeed.utils import z3_leaf_module
@@ -169,6 +207,15 @@ class Zero(Layout):
                 "are never used, or use fsdp=True (FSDP2) or DDP."
             )
         self.used.clear()
+
+    @contextmanager
+    def keeping_gathered(self, model: nn.Module) -> Iterator[None]:
+        import deepspeed
+
+        # Those that have values are small enough to stay, or the caller has gathered them.
+        absent: list[torch.Tensor] = [w for w in model.parameters() if is_zero3_parameter(w) and not w.numel()]
+        with deepspeed.zero.GatheredParameters(absent), in_use_under_zero3(absent):
+            yield
 
     def load_full(self, name: str, target: torch.Tensor, whole: torch.Tensor) -> None:
         import deepspeed

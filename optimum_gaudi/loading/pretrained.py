@@ -148,8 +148,8 @@ def _skeleton(model_class: Any, name_or_path: Name, kwargs: dict[str, Any]) -> P
 def _refuse_to_run(module: nn.Module, inputs: object) -> None:
     raise RuntimeError(
         f"On rank {ranks.rank()} this {type(module).__name__} holds placeholders until the trainer's first train, "
-        "evaluate or predict, because only rank 0 read the weights. To run it before that, or for a model that is "
-        "not trained (a teacher or reference), load it with the model class's own from_pretrained."
+        "evaluate or predict, because only rank 0 read the weights. To run it before that, or if it is neither "
+        "the trainer's model nor one of its attributes, load it with the model class's own from_pretrained."
     )
 
 

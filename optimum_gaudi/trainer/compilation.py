@@ -46,6 +46,7 @@ class Compiler:
             "allow_unspec_int_on_nn_module": unspecialized,
         }
         self._failure, self._said = ranks.Notice(), set[str]()
+        self.waits = False  # whether the latest step ran uncompiled
         self._watched = self._failed_here = False
         self._in_step: dict[nn.Module, bool] = {}  # whether each block that has run was compiled
 
@@ -62,7 +63,7 @@ class Compiler:
 
         So does the first with an `own_loss`, which shows whether that takes gradients of gradients.
         """
-        watch = wait or (own_loss and not self._watched)
+        self.waits = watch = wait or (own_loss and not self._watched)
         self._watched |= watch
         self._in_step.clear()
         with compiling_backward_at_once(), ExitStack() as stack:

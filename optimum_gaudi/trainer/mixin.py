@@ -19,11 +19,13 @@ from ..training_args import GaudiArgumentsMixin, add_gaudi_fields
 from . import upstream
 from .checkpointing import Checkpointer, as_meant
 from .constructor import classes_below, resolve_gaudi_config, take_gaudi_config
+from .library import Library
 from .loaders import Loader, even_shard, noting_dataset
 from .metrics import Objective, device_metrics, without_keys
 from .replicas import Prediction
 from .resume import Resume
 from .runtime import Runtime, build_layout
+from .second_models import keep_off_device
 from .shares import Count, mean_over_ranks
 from .stock_loss import slot_above_trainer
 
@@ -45,10 +47,15 @@ class GaudiTrainerMixin(_Trainer):
     model_wrapped: nn.Module
     gaudi_config: GaudiConfig | None
     _gaudi: Runtime
+    _library = Library()
 
     def __init_subclass__(cls, **keywords: object) -> None:
         super().__init_subclass__(**keywords)
         slot_above_trainer(cls)
+        if any(kind.__module__.startswith("trl.") for kind in cls.__mro__):
+            from ..post_training.mixin import slot_above_mixin
+
+            slot_above_mixin(cls)
 
     def __init__(self, *positional: Any, **keywords: Any) -> None:
         upstream.check_trainer()
@@ -87,6 +94,7 @@ class GaudiTrainerMixin(_Trainer):
         with upstream.without_accelerate_fsdp():
             super().create_accelerator_and_postprocess()
         self._gaudi.layout.attach(self.accelerator)
+        keep_off_device(self.accelerator, self._gaudi.layout)
 
     def _build_accelerator_args(self, **keywords: object) -> dict[str, object]:
         return upstream.adapt_accelerator_args(
@@ -94,7 +102,8 @@ class GaudiTrainerMixin(_Trainer):
         )
 
     def _move_model_to_device(self, model: nn.Module, device: torch.device) -> None:
-        self._gaudi.layout.place(model)
+        is_second = vars(self).get("model", model) is not model
+        (self._gaudi.device if is_second else self._gaudi.layout).place(model)
 
     def _wrap_model(self, model: nn.Module, training: bool = True, dataloader: Loader | None = None) -> nn.Module:
         stock = partial(super()._wrap_model, model, training, dataloader)

@@ -78,8 +78,12 @@ def _in_fp8(model: nn.Module, args: GaudiArgumentsMixin, layout: Layout) -> Fp8L
     return fp8
 
 
+def is_sharded(model: nn.Module) -> bool:
+    return any(isinstance(weight, DTensor) or is_fsdp1_parameter(weight) for weight in model.parameters())
+
+
 def _refuse_sharded_model(model: nn.Module) -> None:
-    if any(isinstance(weight, DTensor) or is_fsdp1_parameter(weight) for weight in model.parameters()):
+    if is_sharded(model):
         raise ValueError(
             f"This {type(model).__name__} is sharded already, by an earlier trainer or by from_pretrained's "
             "distributed_config. Use that trainer again, or load the model afresh and pass fsdp=True."

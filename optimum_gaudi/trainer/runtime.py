@@ -15,10 +15,13 @@ from torch.optim import Optimizer
 from transformers import PreTrainedModel
 
 from .. import job
+from ..batching.known import Foreign
 from ..batching.pipeline import BatchPipeline
 from ..batching.shortcuts import Shortcuts
+from ..batching.verdicts import Verdicts
 from ..devices import device_for
 from ..devices.base import Device, OptimizerChoice
+from ..generation import Generation
 from ..layouts import choose_layout
 from ..layouts.base import Layout
 from ..layouts.recovery import agree_to_retry
@@ -33,10 +36,12 @@ from . import upstream
 from .compilation import Compiler
 from .labels import predicts_label_mean
 from .loaders import Loader
+from .passes import other_passes
 from .prepare import Prepared, prepare
 from .replicas import Prediction, Replicas
 from .resume import Resume
 from .saves import Saves
+from .second_models import SecondModel, find_second_models, prepare_second
 from .shares import Share
 from .totals import counted_parameters
 from .training import TrainingRun
@@ -55,6 +60,7 @@ class Runtime:
         self.events = StepEvents(self.device, args)
         self.prepared: Prepared | None = None  # None until the first train, evaluate or predict
         self.batches: BatchPipeline | None = None  # likewise
+        self.second_models: list[SecondModel] = []
         self.training: TrainingRun | None = None  # None outside `train`
         self.saves = Saves()
         self.epoch_length: int | None = None  # in batches; None for a stream
@@ -74,10 +80,23 @@ class Runtime:
         if self.prepared is None or self.prepared.model is not trainer.model:
             self.layout.settings = LayoutSettings.read(trainer.args, fsdp=self.layout.settings.fsdp)
             self.parameter_count = None if self.layout.storage == "whole" else counted_parameters(trainer.model)
-            self.has_stepped = False
+            self.has_stepped, self.second_models = False, []
             self.prepared = prepared = prepare(trainer.model, trainer.args, self.layout, trainer.accelerator)
             trainer.model_wrapped = self.layout.wrap(lambda: prepared.root, stock=lambda: trainer.model_wrapped)
         return self.prepared
+
+    def prepare_second_models(self, trainer: "GaudiTrainerMixin") -> list[SecondModel]:
+        """Likewise, for those that the trainer holds at present. Every rank must call this."""
+        prepared, known = self.prepare(trainer), {second.model: second for second in self.second_models}
+        found = find_second_models(trainer).items()
+        seconds = (known.get(model) or prepare_second(name, model, trainer, prepared) for name, model in found)
+        self.second_models = [second for second in seconds if second is not None]
+        return self.second_models
+
+    def generation(self, trainer: "GaudiTrainerMixin") -> Generation:
+        assert self.batches is not None, "a step is under way"
+        may_gather = getattr(trainer.args, "ds3_gather_for_generation", True)  # TRL's flag, which others have taken up
+        return Generation(self.batches.shortcuts, self.prepare(trainer).fp8, may_gather)
 
     def working_on(self, share: Share) -> AbstractContextManager[None]:
         return override(self, "share", share)
@@ -92,9 +111,23 @@ class Runtime:
         if first and (kernels := self.device.kernels_that_ran()):
             warn_rank_zero(f"Fused kernels in the first {kind} step: {', '.join(kernels)}.")
 
-    def _new_pipeline(self, trainer: "GaudiTrainerMixin") -> BatchPipeline:
-        root, settings = self.prepare(trainer).root, BatchSettings.read(trainer.args)
-        return BatchPipeline(Shortcuts(trainer.model, root, self.layout, settings, _reason_to_keep_batches(trainer)))
+    def new_pipelines(self, trainer: "GaudiTrainerMixin", packs: bool) -> BatchPipeline:
+        """For the trained model and the second ones. With `packs`, the shortcuts for training are proven too."""
+        prepared, settings, library = self.prepare(trainer), BatchSettings.read(trainer.args), trainer._library
+        around, reason = upstream.foreign_code(trainer), _reason_to_keep_batches(trainer)
+
+        def pipeline(held: Prepared | SecondModel, layout: Layout, name: str, packs: bool) -> BatchPipeline:
+            shortcuts = Shortcuts(held.model, held.root, layout, Verdicts(settings, name), reason)
+            if packs:
+                shortcuts.prove_for_training(around, library.has_own_head(held.model))
+            return BatchPipeline(shortcuts, library.waits_for_device)
+
+        self.batches = batches = pipeline(prepared, self.layout, "", packs)
+        for second in self.prepare_second_models(trainer) if around else ():
+            # A reference that packed alone would round differently.
+            alike = batches.shortcuts.packer is not None or not second.is_reference
+            second.batches = pipeline(second, second.layout, second.name, packs and alike)
+        return batches
 
     # Training
 
@@ -153,8 +186,14 @@ class Runtime:
     def before_optimizer(self, trainer: "GaudiTrainerMixin") -> None:
         if fp8 := self.prepare(trainer).fp8:
             fp8.attach(trainer.model)
-        self.device.adapt_checkpointing(trainer.model)
+        self.adapt_checkpointing(trainer)
         self.layout.before_optimizer(trainer.model, trainer.model_wrapped, trainer.accelerator)
+
+    def adapt_checkpointing(self, trainer: "GaudiTrainerMixin") -> None:
+        if fp8 := self.prepare(trainer).fp8:
+            fp8.engine.adapt_checkpointing(trainer.model)
+        self.device.adapt_checkpointing(trainer.model)
+        self.layout.adapt_checkpointing()
 
     def choose_optimizer(self, trainer: "GaudiTrainerMixin") -> OptimizerChoice | None:
         """The user's choice, or the device's form of torch's AdamW. None leaves it to stock."""
@@ -184,9 +223,8 @@ class Runtime:
 
     def begin_training(self, trainer: "GaudiTrainerMixin", loader: Loader) -> Loader:
         self.layout.after_optimizer(trainer.model_wrapped, _trained(trainer.model), trainer.args.max_grad_norm)
-        self.batches = self._new_pipeline(trainer)
-        self.batches.shortcuts.prove_for_training(upstream.foreign_code(trainer))
-        self.training = TrainingRun(trainer, self.batches, loader)
+        self.prepare_second_models(trainer)
+        self.training = TrainingRun(trainer, self.new_pipelines(trainer, packs=True), loader)
         return self.training.replicas.loader
 
     def begin_step(self, batches: list[object]) -> list[object]:
@@ -201,16 +239,21 @@ class Runtime:
     def evaluating(self, trainer: "GaudiTrainerMixin", loader: Loader) -> Iterator[Replicas]:
         model, accelerator = self.prepare(trainer).model, trainer.accelerator
         self.layout.before_evaluation(model, accelerator)
+        seconds = self.prepare_second_models(trainer)
         if self.batches is None or self.batches.model is not model:
-            self.batches = self._new_pipeline(trainer)
-        self.batches.begin_loop(BatchSettings.read(trainer.args))
+            self.batches = self.new_pipelines(trainer, packs=False)
+        for batches in filter(None, (self.batches, *(second.batches for second in seconds))):
+            batches.begin_loop(BatchSettings.read(trainer.args))
         generating = getattr(trainer.args, "predict_with_generate", False)
         padding = self.batches.padder is not None and not generating
         padded = partial(_padded_prediction, self.batches, trainer.args.eval_batch_size)
         compiler = None if generating else self.prepare(trainer).compiler
         compiled = compiler and partial(_compiled_prediction, compiler)
         replicas = Replicas(trainer, loader)
+        around = [] if generating else upstream.foreign_code(trainer)
+        accompanied = partial(_accompanied_prediction, trainer, self.batches, around)
         with (
+            upstream.around_step(trainer, "prediction_step", accompanied) if around else nullcontext(),
             upstream.around_step(trainer, "prediction_step", padded) if padding else nullcontext(),
             upstream.around_step(trainer, "prediction_step", compiled) if compiled else nullcontext(),
             replicas.evaluating(),
@@ -244,6 +287,19 @@ def _padded_prediction(
 ) -> Prediction:
     with batches.evaluating(inputs, full_rows) as batch:
         return prediction_step(model, batch, *positional, **keywords)
+
+
+def _accompanied_prediction(
+    trainer: "GaudiTrainerMixin",
+    batches: BatchPipeline,
+    around: list[Foreign],
+    step: Callable[..., Prediction],
+    /,
+    *positional: object,
+    **keywords: object,
+) -> Prediction:
+    with other_passes(trainer, batches, around, trainer.args.eval_batch_size, training=False):
+        return step(*positional, **keywords)
 
 
 def _compiled_prediction(

@@ -15,6 +15,7 @@ from ..overrides import override
 from . import upstream
 from .loaders import Loader, Stream
 from .metrics import Throughput
+from .passes import other_passes
 from .randomness import HostRandom
 from .reader import Reader
 from .replicas import Replicas
@@ -96,7 +97,8 @@ class TrainingRun:
         self._report_step()
         prepared = trainer._gaudi.prepare(trainer)
         self.totals.share = share = self.shares.pop(0) if self.shares else Share([], self.replicas.tp_size)
-        foreign = upstream.foreign_code(trainer) + find_foreign(prepared.model)
+        around, rows = upstream.foreign_code(trainer), upstream.train_batch_size(trainer)
+        foreign = around + find_foreign(prepared.model)
         fp8, compiler = prepared.fp8, prepared.compiler
         unknown = not all(code.masks_padding for code in foreign)  # those that do are transformers' and TRL's
         waits = trainer.args.compile_from_sec_iteration and not upstream.steps_run(trainer)
@@ -105,8 +107,9 @@ class TrainingRun:
         self.within_step = True
         with (
             compiler.step(waits or bool(fp8 and not fp8.measured), unknown) if compiler else nullcontext(),
-            self.batches.training(inputs, upstream.train_batch_size(trainer), foreign) as batch,
-            fp8.micro_batch(same_weights) if fp8 else nullcontext(),
+            self.batches.training(inputs, rows, foreign) as batch,
+            other_passes(trainer, self.batches, around, rows, training=True) if around else nullcontext(),
+            fp8.micro_batch(same_weights, trainer._library.holds_scales(trainer)) if fp8 else nullcontext(),
             trainer._gaudi.telling_kernels("training"),
         ):
             loss = self.replicas.training_step(partial(training_step, model, batch), model, share, num_items_in_batch)

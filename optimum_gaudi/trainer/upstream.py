@@ -14,7 +14,7 @@ from typing import Any, cast
 import torch
 from accelerate.utils import DynamoBackend, TorchDynamoPlugin
 from torch import nn
-from transformers import Trainer, TrainerState
+from transformers import Trainer, TrainerState, TrainingArguments
 
 from .. import internals, ranks
 from ..batching.known import Foreign, class_name, foreign_origin
@@ -156,9 +156,20 @@ def foreign_code(trainer: Trainer) -> list[Foreign]:
     return found
 
 
+def as_one_process(args: TrainingArguments) -> AbstractContextManager[None]:
+    """For code that goes by the batch size of one rank, where it means the batch of all."""
+    replicas = ranks.world_size() // getattr(args, "tensor_parallel_size", 1)
+    return override(args, "per_device_train_batch_size", args.per_device_train_batch_size * replicas)
+
+
 def acts_between_micro_batches(trainer: Trainer) -> bool:
     """Whether a callback of the script's does."""
     return any(foreign_origin(callback.on_substep_end) for callback in trainer.callback_handler.callbacks)
+
+
+def leaving_zero3_weights(trainer: Trainer) -> AbstractContextManager[None]:
+    """TRL would gather them for a roll-out whether or not they fit."""
+    return override(trainer.args, "ds3_gather_for_generation", False)
 
 
 def nan_filter(trainer: Trainer, on: bool) -> AbstractContextManager[None]:

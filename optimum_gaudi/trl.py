@@ -16,8 +16,8 @@ try:
 except ImportError as error:
     raise ImportError("optimum_gaudi.trl needs TRL. Install it with: pip install 'optimum-gaudi[trl]'") from error
 
-from ..trainer import GaudiTrainerMixin
-from ..training_args import GaudiArgumentsMixin
+from .trainer import GaudiTrainerMixin
+from .training_args import GaudiArgumentsMixin
 
 
 class GaudiSFTConfig(GaudiArgumentsMixin, SFTConfig):

@@ -1,0 +1,80 @@
+"""Hands TRL's fused head the labelled positions only. Without Triton it would score all, padding and prompts too."""
+
+import copy
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial
+from typing import cast
+
+import torch
+from torch import nn
+from transformers import PreTrainedModel
+from transformers.utils import ModelOutput
+
+from ..batching.buckets import IGNORED, map_outputs
+from ..batching.calls import HostCopies
+from ..batching.chunked_loss import labelled_positions
+from ..batching.known import foreign_origin
+from ..batching.packing import move
+from ..batching.shortcuts import Shortcuts
+from ..forwards import Forward, intercept_forward, replaced_forward
+from ..structure import pretrained_model
+
+_FUSED = "trl.trainer.utils.add_fused_lm_head."
+_PER_POSITION = ("shift_labels", "support_ids", "score_ids")  # inputs that would have to be selected too
+_FEWEST_SLOTS = 128
+
+
+def has_fused_head(model: nn.Module) -> bool:
+    """With no other code around it, which would see the selection."""
+    inner = pretrained_model(model)
+    return inner is not None and str(foreign_origin(replaced_forward(inner))).startswith(_FUSED)
+
+
+def labelled_only(shortcuts: Shortcuts, copies: HostCopies) -> AbstractContextManager[None]:
+    inner, settings = shortcuts.inner, shortcuts.verdicts.settings
+    replays = shortcuts.device.settings.use_hpu_graphs_for_training
+    if inner is None or settings.chunked_loss is False or shortcuts.disabled_reason or replays:
+        return nullcontext()
+    return (
+        intercept_forward(inner, partial(_call, inner, shortcuts, copies)) if has_fused_head(inner) else nullcontext()
+    )
+
+
+@torch.compiler.disable(recursive=False)
+def _call(
+    model: PreTrainedModel,
+    shortcuts: Shortcuts,
+    copies: HostCopies,
+    forward: Forward,
+    /,
+    *positional: object,
+    **keywords: object,
+) -> object:
+    labels = keywords.get("labels")
+    plain = not keywords.get("fused_lm_head") or any(keywords.get(name) is not None for name in _PER_POSITION)
+    if plain or not isinstance(labels, torch.Tensor) or (on_host := copies.read(labels)) is None:
+        return forward(*positional, **keywords)
+    positions, targets, slots, unlabelled = shortcuts.device.to_device(_selection(on_host, bool(shortcuts.padder)))
+
+    def select(module: nn.Module, inputs: object, output: ModelOutput) -> ModelOutput:
+        output = copy.copy(output)  # earlier hooks may have kept it
+        output["last_hidden_state"] = move(output["last_hidden_state"], positions, (slots, unlabelled))
+        return output
+
+    def put_back(_: str, values: torch.Tensor) -> torch.Tensor:
+        if not values.ndim:
+            return values
+        spread = move(values, slots, (positions, targets == IGNORED))
+        return spread.masked_fill(unlabelled, 0)[:, :-1]
+
+    with model.base_model.register_forward_hook(select):
+        output = cast(ModelOutput, forward(*positional, **keywords | {"shift_labels": targets}))
+    return map_outputs(output, put_back)
+
+
+def _selection(labels: torch.Tensor, few_shapes: bool) -> tuple[torch.Tensor, ...]:
+    """One row of slots with their positions and labels, and for each position its slot and whether it has none."""
+    count = int((labels[:, 1:] != IGNORED).sum())
+    positions, targets = labelled_positions(labels, max(1 << count.bit_length(), _FEWEST_SLOTS) * few_shapes)
+    slots = torch.full((labels.numel(),), -1).index_put((positions[:count],), torch.arange(count)).view(labels.shape)
+    return positions[None], targets[None], slots.clamp(min=0), slots < 0
