@@ -66,7 +66,7 @@ def read_row(cells: dict[str, object], *, verbatim: bool, as_turns: bool) -> Exa
         raise BadRow("it has an answer and no prompt. Write one, or remove the row.")
 
     has_turns = any(isinstance(part, list) for part in (prompt, answer, rejected))
-    if as_turns or has_turns or not is_blank(cells.get("tools")):
+    if as_turns or has_turns or read_tools(cells.get("tools")):
         asked = prompt_turns(prompt, text_of(cells.get("context")))
         for question, reply in reversed(read_history(cells.get("history"))):
             asked[:0] = [Turn(role="user", content=question), Turn(role="assistant", content=reply, weight=1)]

@@ -46,6 +46,7 @@ FORMATS = {
     "Dolly": ({"instruction": "Q", "context": "C", "response": "A"}, f"{asked('Q', 'C')}⟦A</s>⟧"),
     "prompt and completion": ({"prompt": "Q:", "completion": " A"}, "Q:⟦ A</s>⟧"),
     "question and answer": ({"Question": "Q", "Answer": 3}, f"{asked('Q')}⟦3</s>⟧"),
+    "no tools": ({"instruction": "Q", "output": "A", "tools": "[]"}, f"{asked('Q')}⟦A</s>⟧"),
     "JSON as an answer": (
         {"instruction": "Q", "output": json.dumps([ASK])},
         f"{asked('Q')}⟦{json.dumps([ASK])}</s>⟧",

@@ -202,12 +202,19 @@ def test_dpo_shows_what_it_scores(trainer_of, caplog):
     assert "train: 1 rows dropped with no answer within their first 64 tokens" in caplog.text
 
 
-@pytest.mark.parametrize("lora", [["--use_peft"], pytest.param([], marks=pytest.mark.slow)], ids=["lora", "full"])
-def test_dpo_raises_the_margin(flags_for, tmp_path, lora):
+@pytest.mark.parametrize(
+    "flags",
+    [
+        pytest.param(["--use_peft"], id="lora"),
+        pytest.param([], marks=pytest.mark.slow, id="full"),
+        pytest.param(["--precompute_ref_log_probs", "--dataset_num_proc", 2], marks=pytest.mark.slow, id="precomputed"),
+    ],
+)
+def test_dpo_raises_the_margin(flags_for, tmp_path, flags):
     held_out = ["--validation_file", tmp_path / "rows.jsonl", "--do_eval"]
-    run_dpo.main(flags_for([PAIR] * 2, *held_out, "--learning_rate", 1e-2, *lora))
+    run_dpo.main(flags_for([PAIR] * 2, *held_out, "--learning_rate", 1e-2, *flags))
     assert results(tmp_path / "out")["eval_rewards/margins"] > 1e-3
-    assert (tmp_path / "out/adapter_config.json").exists() == bool(lora)
+    assert (tmp_path / "out/adapter_config.json").exists() == ("--use_peft" in flags)
 
 
 # Rewards
