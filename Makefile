@@ -84,5 +84,5 @@ test-xla: .venv-xla/.ready
 # The lowest versions that pyproject.toml admits, laid over the environment.
 test-lowest: $(READY)
 	$(PIP) install --quiet --upgrade --no-deps --target $(VENV)/lowest \
-		$$(grep -oE '(transformers|accelerate|peft)>=[0-9.]+' pyproject.toml | sed 's/>=/==/')
+		$$(grep -oE '(transformers|accelerate|peft|trl)>=[0-9.]+' pyproject.toml | sed 's/>=/==/')
 	PYTHONPATH=$(abspath $(VENV))/lowest $(BIN)/pytest --numprocesses 2

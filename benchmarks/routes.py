@@ -2,12 +2,14 @@
 
 python benchmarks/routes.py dpo --ours
 python benchmarks/routes.py positions
+gaudi-spawn --world_size 2 benchmarks/routes.py reference
 PYTHONPATH=tests/simulator/site python benchmarks/routes.py long-rows
 """
 
 import argparse
 import gc
 import json
+import os
 import random
 import resource
 import sys
@@ -15,6 +17,7 @@ import tempfile
 import time
 from collections.abc import Callable
 from contextlib import redirect_stdout
+from importlib import import_module
 from itertools import pairwise
 from pathlib import Path
 
@@ -25,12 +28,13 @@ from datasets import Dataset, disable_progress_bars
 from peft import LoraConfig, get_peft_model
 from rows import LENGTH, Example
 from torch import nn
+from torch.distributed.tensor import DTensor
 from torch.overrides import TorchFunctionMode
 
-from optimum_gaudi import GaudiArgumentsMixin, GaudiTrainer, GaudiTrainerMixin, GaudiTrainingArguments
+from optimum_gaudi import GaudiTrainer, GaudiTrainingArguments
 
 LOSSES = ("plain", "own-loss", "sft", "dpo")
-TIMED = (*LOSSES, "flattening", "padding-free", "full-length", "fp8")
+TIMED = (*LOSSES, "even-dpo", "flattening", "padding-free", "full-length", "fp8")
 SMALL_VOCABULARY = 64
 COMMON = {
     "output_dir": tempfile.gettempdir(),
@@ -58,14 +62,12 @@ class GaudiOwnLoss(GaudiTrainer):
 def classes(route: str, ours: bool) -> tuple[type[hf.Trainer], type[hf.TrainingArguments]]:
     if route == "own-loss":
         return (GaudiOwnLoss, GaudiTrainingArguments) if ours else (OwnLoss, hf.TrainingArguments)
-    if route not in ("sft", "dpo", "padding-free"):
+    if route not in ("sft", "dpo", "even-dpo", "padding-free"):
         return (GaudiTrainer, GaudiTrainingArguments) if ours else (hf.Trainer, hf.TrainingArguments)
-    import trl  # here, so that it adds nothing to the memory of the other routes
-
-    trainer, config = (trl.DPOTrainer, trl.DPOConfig) if route == "dpo" else (trl.SFTTrainer, trl.SFTConfig)
-    if not ours:
-        return trainer, config
-    return type("MixedTrainer", (GaudiTrainerMixin, trainer), {}), type("Mixed", (GaudiArgumentsMixin, config), {})
+    # Imported here, so that it adds nothing to the memory of the other routes.
+    module = import_module("optimum_gaudi.trl" if ours else "trl")
+    name = "Gaudi" * ours + ("DPO" if route.endswith("dpo") else "SFT")
+    return getattr(module, f"{name}Trainer"), getattr(module, f"{name}Config")
 
 
 def build(
@@ -80,13 +82,13 @@ def build(
     settings = COMMON | {"use_cpu": True, "bf16": False} | settings
     lora = LoraConfig(r=8, target_modules=["q_proj", "v_proj"], task_type="CAUSAL_LM")
     torch.manual_seed(0)
-    if route == "dpo":
+    if route.endswith("dpo"):
         # DPOTrainer takes only text, so the tokens go in afterwards. It must add the adapters itself: with a PEFT
         # model its reference would be a copy of them, not the base.
         text = Dataset.from_list([{"prompt": "Say", "chosen": " yes", "rejected": " no"}])
         config = arguments(**settings, max_length=LENGTH)
         trainer = kind(model, args=config, train_dataset=text, processing_class=tokenizer, peft_config=lora)
-        trainer.train_dataset = Dataset.from_list(rows.pairs(examples))
+        trainer.train_dataset = Dataset.from_list((rows.pairs if route == "dpo" else rows.even_pairs)(examples))
         return trainer
     adapted = get_peft_model(model, lora)
     data = Dataset.from_list(rows.labelled(rows.full_length(examples) if route == "full-length" else examples))
@@ -173,6 +175,8 @@ def positions(
         **settings,
     )
     real = int(trainer.data_collator(list(trainer.train_dataset))["attention_mask"].sum())
+    if loss == "even-dpo":  # each prompt counts once
+        real -= sum(map(len, trainer.train_dataset["prompt_ids"]))
     with Shapes(model.model.layers[0].mlp.down_proj.weight) as shapes:
         trainer.train()
     if len(shapes.seen) < trainer.state.global_step:  # too few would look like a good figure
@@ -209,6 +213,19 @@ def long_rows(tokenizer: hf.PreTrainedTokenizerBase) -> dict[str, float]:
     return {name: device_peak(b, tokenizer) / device_peak(b, tokenizer, **off) for name, b in batches.items()}
 
 
+def reference_share(name: str, tokenizer: hf.PreTrainedTokenizerBase) -> dict[str, float]:
+    """The bytes that the fullest rank holds of the automatic reference after a step, over its even share."""
+    kind, arguments = classes("dpo", ours=True)
+    config = arguments(**COMMON | {"use_cpu": True, "bf16": False, "fsdp": True, "max_steps": 1})
+    text = Dataset.from_list([{"prompt": "Say", "chosen": " yes", "rejected": " no"}] * 16)
+    trainer = kind(name, args=config, train_dataset=text, processing_class=tokenizer)
+    whole = sum(weight.nbytes for weight in trainer.ref_model.parameters())
+    trainer.train()
+    pieces = (w.to_local() if isinstance(w, DTensor) else w for w in trainer.ref_model.parameters())
+    held = trainer.accelerator.gather(torch.tensor([sum(piece.untyped_storage().nbytes() for piece in pieces)]))
+    return {"ranks": len(held), "share": int(held.max()) * len(held) / whole}
+
+
 def measure(options: argparse.Namespace) -> object:
     tokenizer = hf.AutoTokenizer.from_pretrained(options.model, pad_token="<|endoftext|>")
     examples = rows.read(options.data, tokenizer) if options.data else rows.made_up(tokenizer)
@@ -216,14 +233,17 @@ def measure(options: argparse.Namespace) -> object:
         return long_rows(tokenizer)
     if options.route == "positions":
         sides = ("stock", "ours", "buckets")
-        return {loss: {s: positions(loss, s, options.model, tokenizer, examples) for s in sides} for loss in LOSSES}
+        losses = (*LOSSES, "even-dpo")
+        return {loss: {s: positions(loss, s, options.model, tokenizer, examples) for s in sides} for loss in losses}
+    if options.route == "reference":
+        return reference_share(options.model, tokenizer)
     model = hf.AutoModelForCausalLM.from_pretrained(options.model, dtype=torch.float32)
     return timed(build(options.route, options.ours, model, tokenizer, examples), options.steps)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("route", choices=[*TIMED, "positions", "long-rows"])
+    parser.add_argument("route", choices=[*TIMED, "positions", "long-rows", "reference"])
     parser.add_argument("--ours", action="store_true", help="time optimum_gaudi's trainer, not the stock one")
     parser.add_argument("--data", type=Path, help="JSON Lines with instruction, input and output")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M")
@@ -234,7 +254,8 @@ def main() -> None:
     disable_progress_bars()
     with redirect_stdout(sys.stderr):  # the trainers' logs, which leaves stdout to the result
         result = measure(options)
-    print(json.dumps(result))
+    if os.environ.get("RANK", "0") == "0":
+        print(json.dumps(result))
 
 
 if __name__ == "__main__":

@@ -58,6 +58,18 @@ def pairs(examples: list[Example]) -> Rows:
     ]
 
 
+def even_pairs(examples: list[Example]) -> Rows:
+    """Prompts of 64 to 128 tokens, each with two answers whose lengths are within a quarter of its own."""
+    text, generator = cycle(token for prompt, answer in examples for token in prompt + answer), random.Random(0)
+
+    def pair(length: int) -> dict[str, list[int]]:
+        chosen, rejected = (round(length * generator.uniform(0.75, 1.25)) for _ in range(2))
+        lengths = {"prompt_ids": length, "chosen_ids": chosen, "rejected_ids": rejected}
+        return {name: list(islice(text, size)) for name, size in lengths.items()}
+
+    return [pair(generator.randint(64, 128)) for _ in examples]
+
+
 def full_length(examples: list[Example]) -> list[Example]:
     """Rows that leave nothing to skip."""
     text = cycle(token for prompt, answer in examples for token in prompt + answer)

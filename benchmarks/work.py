@@ -25,7 +25,9 @@ SIMULATOR = HERE.parent / "tests" / "simulator" / "site"
 # Arguments of routes.py. The longest come first, so that no worker is left alone with one at the end.
 JOBS = (
     "dpo",
+    "even-dpo",
     "dpo --ours",
+    "even-dpo --ours",
     "sft",
     "plain",
     "full-length",
@@ -37,6 +39,7 @@ JOBS = (
     "plain --ours",
     "long-rows",
     "fp8",
+    "reference",
 )
 CHARTED = {
     "Stock, padded": "plain",
@@ -74,6 +77,8 @@ def run(job: str, options: argparse.Namespace) -> str | None:
     steps = 2 if job.startswith(("full-length", "fp8")) else options.steps
     command = [sys.executable, str(HERE / "routes.py"), *job.split(), f"--steps={steps}"]
     command += [f"--{name}={value}" for name in ("data", "model") if (value := getattr(options, name))]
+    if job == "reference":
+        command[1:1] = ["-m", "optimum_gaudi.cli.spawn", "--world_size=2"]
     environment = os.environ | {"OMP_NUM_THREADS": "1", "TOKENIZERS_PARALLELISM": "false", "CUDA_VISIBLE_DEVICES": ""}
     if job == "long-rows":
         environment["PYTHONPATH"] = os.pathsep.join(filter(None, [str(SIMULATOR), os.environ.get("PYTHONPATH")]))
@@ -91,7 +96,7 @@ def worst(values: Iterable[float]) -> float:
     return max(values, key=lambda value: (math.isnan(value), value), default=math.nan)
 
 
-def figures(timings: dict[str, Timing], counts: Counts, long_rows: dict[str, float]) -> list[Figure]:
+def figures(timings: dict[str, Timing], counts: Counts, long_rows: dict[str, float], reference: float) -> list[Figure]:
     unknown = [math.nan] * 2
     failed = Timing(seconds=math.nan, start_up=math.nan, steps=unknown, losses=unknown, peak=math.nan)
     runs = defaultdict(lambda: failed, timings)
@@ -105,7 +110,9 @@ def figures(timings: dict[str, Timing], counts: Counts, long_rows: dict[str, flo
         return worst(abs(theirs - own) for theirs, own in losses)
 
     def counted(side: str, what: str) -> float:
-        return worst(sides[side][what] for sides in counts.values())
+        return worst(sides[side][what] for loss, sides in counts.items() if loss != "even-dpo")
+
+    even = counts.get("even-dpo", {"ours": {"positions": math.nan}})["ours"]["positions"]
 
     return [
         Figure("Speed over stock Trainer with a padding collator", speed("plain"), ">=", 2.5),
@@ -115,6 +122,11 @@ def figures(timings: dict[str, Timing], counts: Counts, long_rows: dict[str, flo
         Figure("Largest difference from SFTTrainer's losses", gap("sft"), "<=", 1e-4),
         Figure("Speed of DPOTrainer with the mixins over without", speed("dpo"), ">=", 1.5),
         Figure("Largest difference from DPOTrainer's losses", gap("dpo"), "<=", 1e-4),
+        Figure("Speed of DPO on pairs with prompts as long as answers", speed("even-dpo"), ">=", 2),
+        Figure("Its peak memory over TRL's", runs["even-dpo --ours"]["peak"] / runs["even-dpo"]["peak"], "<=", 0.6),
+        Figure("Its largest difference from TRL's losses", gap("even-dpo"), "<=", 1e-4),
+        Figure("Its positions per real token, each prompt counted once", even, "<=", 1.15),
+        Figure("A rank's weights of a reference model, over its even share", reference, "<=", 1.1),
         Figure("Positions computed per real token, worst loss", counted("ours", "positions"), "<=", 1.1),
         Figure("The same with buckets", counted("buckets", "positions"), "<=", 1.25),
         Figure("Distinct shapes in an epoch with buckets, worst loss", counted("buckets", "shapes"), "<=", 6),
@@ -172,6 +184,7 @@ def main() -> int:
         results = {job: json.loads(output) for job, output in outputs if output}
     counts: Counts = results.pop("positions", {})
     long_rows: dict[str, float] = results.pop("long-rows", {})
+    reference: float = results.pop("reference", {"share": math.nan})["share"]
 
     cell = "{positions:.3f} in {shapes} shapes".format_map
     print_table(
@@ -179,7 +192,7 @@ def main() -> int:
         ([loss, *map(cell, sides.values())] for loss, sides in counts.items()),
     )
     print_table(["Long rows", "Peak over no shortcuts"], ([name, f"{peak:.2f}"] for name, peak in long_rows.items()))
-    table = figures(results, counts, long_rows)
+    table = figures(results, counts, long_rows, reference)
     print_table(
         ["Measure", "Result", "Limit", "Verdict"],
         ([f.name, f"{f.value:.3g}", f"{f.sign} {f.limit}", "holds" if f.holds else "MISSED"] for f in table),

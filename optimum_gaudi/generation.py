@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial, wraps
+from typing import cast
 
 import torch
 from torch import nn
@@ -95,10 +96,10 @@ class Generation:
             if name not in _BLIND_TO_PADDING.split() and not plain:
                 raise UnsuitableError(f"generate has {name} set")
         tokens, mask, new = call.get("input_ids"), call.get("attention_mask"), settings.get("max_new_tokens")
-        if len(positional) > 2 or not (isinstance(tokens, torch.Tensor) and isinstance(mask, torch.Tensor) and new):
+        if len(positional) > 2 or not (isinstance(tokens, torch.Tensor) and isinstance(mask, torch.Tensor)) or not new:
             raise UnsuitableError("generate is not called with input_ids, attention_mask and max_new_tokens")
         added = padder.buckets.length(tokens.shape[1]) - tokens.shape[1]
-        if tokens.shape[1] + added + new > self.shortcuts.limits.window:
+        if tokens.shape[1] + added + cast(int, new) > self.shortcuts.limits.window:
             raise UnsuitableError(f"the rows could outgrow the model's window of {self.shortcuts.limits.window}")
         call["input_ids"] = nn.functional.pad(tokens, (added, 0), value=pad_token(inner))
         call["attention_mask"] = nn.functional.pad(mask, (added, 0))

@@ -29,6 +29,7 @@ TESTED = {
     "accelerate": ">=1.15.0,<=1.16.0",
     "torch": ">=2.9,<=2.13.0",
     "deepspeed": "<=0.20.3",
+    "trl": ">=1.15.0,<=1.20.0",
 }
 
 _HOOKS = "_forward_pre_hooks _forward_hooks _backward_pre_hooks _backward_hooks"
@@ -62,7 +63,17 @@ NAMES = {
     "transformers.training_args": "_process_fsdp_args _setup_devices",
 }
 DEEPSPEED_NAMES = {
-    "deepspeed.runtime.zero.partition_parameters": "convert_to_zero_parameters ds_active_sub_modules ds_id ds_shape"
+    "deepspeed.runtime.zero.partition_parameters": "convert_to_zero_parameters ds_active_sub_modules ds_id ds_shape",
+    "deepspeed.runtime.zero.parameter_offload": "post_bwd_fn pre_bwd_fn",
+}
+LOWEST_TRL = "1.15.0"
+_WITH_REFERENCE = "_precompute_ref_logps _total_train_tokens compute_ref_log_probs prepare_deepspeed"
+TRL_NAMES = {
+    "trl.trainer.callbacks": "_sync_target_model sync_target_model",
+    "trl.trainer.dpo_trainer": f"{_WITH_REFERENCE} _get_cache_file_path _metrics _tp_size",
+    "trl.trainer.grpo_trainer": "_buffered_inputs _dist _generate _last_world_entropy _step prepare_deepspeed",
+    "trl.trainer.kto_trainer": f"{_WITH_REFERENCE} _compute_kl_logps _prepare_dataset calculate_KL ref_KL_logps",
+    "trl.trainer.utils": "_fused_forward create_model_from_path",
 }
 
 M = TypeVar("M", bound=nn.Module)
@@ -294,6 +305,13 @@ def in_use_under_zero3(weights: list[torch.Tensor]) -> Iterator[None]:
     finally:
         for modules in users:
             modules.discard(-1)
+
+
+def forget_zero3_engine(model: nn.Module) -> None:
+    """Otherwise the next engine's backward passes would ask the last one for their weights."""
+    for module in model.modules():
+        for name in ("pre_bwd_fn", "post_bwd_fn"):
+            vars(module).pop(name, None)
 
 
 def disable_deepspeed_op(name: str) -> None:

@@ -88,7 +88,8 @@ class Planner:
     def _tight(self, examples: list[Example]) -> list[Arrangement]:
         """The narrowest rows need the least attention, and wider ones fill more evenly."""
         most = sum(example.size for example in examples) // examples[0].size
-        numbers = {self._rows(max(number, 1)) for number in (most + 1, most, most - 1, most // 2, most // 4, most // 8)}
+        wanted = (most + 1, most, most - 1, most // 2, most // 4, most // 8, -(-len(examples) // 2))
+        numbers = {self._rows(max(number, 1)) for number in wanted}
         options = (_spread(examples, number) for number in sorted(numbers))
         return [option for option in options if option.width <= self.window]
 
@@ -97,7 +98,8 @@ class Planner:
         preferred = min(total // self.row_multiple, _PREFERRED_WIDTH, max(buckets.lengths, default=self.window))
         wide = self._fitted(examples, buckets.length(max(longest, preferred)))
         # With so few rows, one that is half empty is a large share. Half as wide is worth a shape of its own then.
-        if len(wide.rows) < 4 and longest <= _PREFERRED_WIDTH // 2 < wide.width:
+        # Followers bring wider shapes of their own, so they do without this one.
+        if len(wide.rows) < 4 and not wide.shares and longest <= _PREFERRED_WIDTH // 2 < wide.width:
             narrow = self._fitted(examples, buckets.length(_PREFERRED_WIDTH // 2))
             return [narrow if narrow.positions <= 0.85 * wide.positions else wide]
         return [wide]

@@ -20,7 +20,8 @@ def join_prefixes(examples: list[Example], tokens: torch.Tensor, planner: Planne
     # For each number of examples, the least cost, and where its last group begins.
     best = [(0.0, 0)]
     for end in range(1, len(ordered) + 1):
-        options, length, total = [], ordered[end - 1].length, 0
+        options: list[tuple[float, int]] = []
+        length, total = ordered[end - 1].length, 0
         for first in reversed(range(end)):
             total += ordered[first].length
             size = total - (end - first - 1) * length

@@ -84,6 +84,9 @@ class Layout(ABC):
     def before_optimizer(self, model: nn.Module, wrapped: nn.Module, accelerator: Accelerator) -> None:
         """Called as each training run starts. `wrapped` is the trainer's `model_wrapped`."""
 
+    def gather_with_model(self, model: nn.Module, layer: nn.Module) -> None:
+        """The model's forward reads this layer's weights without calling it."""
+
     def adapt_checkpointing(self) -> None:
         """Change the activation checkpointing that this layout cannot follow."""
 

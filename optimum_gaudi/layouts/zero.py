@@ -18,6 +18,7 @@ from ..internals import (
     DEEPSPEED_NAMES,
     check_names,
     disable_deepspeed_op,
+    forget_zero3_engine,
     in_use_under_zero3,
     is_zero3_parameter,
     whole_shape,
@@ -74,6 +75,7 @@ class Zero(Layout):
         self.trained: dict[str, nn.Parameter] = {}  # until the warning that one was not used
         self.used: set[torch.Tensor] = set()  # in this step
         self.recorder: Lockstep | None = None
+        self.frozen_engine: DeepSpeedEngine | None = None  # it takes its hooks with it when it is freed
 
     def describe(self) -> str:
         return f"DeepSpeed ZeRO-{self.plugin.zero_stage} over {ranks.world_size()} ranks"
@@ -92,7 +94,7 @@ class Zero(Layout):
         return model
 
     def distribute_frozen(self, model: nn.Module, placeholders: bool, accelerator: Accelerator) -> nn.Module:
-        self._engine_without_optimizer(self.distribute(model, placeholders, accelerator))
+        self.frozen_engine = self._engine_without_optimizer(self.distribute(model, placeholders, accelerator))
         return model
 
     @contextmanager
@@ -104,6 +106,7 @@ class Zero(Layout):
             if engine is not None:
                 engine.optimizer.partition_all_parameters()
                 engine.destroy()
+                forget_zero3_engine(model)
 
     def _engine_without_optimizer(self, model: nn.Module) -> "DeepSpeedEngine":
         """Its hooks gather the weights, so the model is called as it was before."""
@@ -172,6 +175,14 @@ class Zero(Layout):
                 "run. Evaluate first with eval_on_start=True, and train further with a new trainer and a model "
                 "loaded afresh. Or use fsdp=True (FSDP2) or DDP."
             )
+
+    def gather_with_model(self, model: nn.Module, layer: nn.Module) -> None:
+        """ZeRO-3 would find that out itself, unless a prefetch for an earlier pass has brought them."""
+        import deepspeed
+
+        for weight in layer.parameters():
+            if weight.requires_grad and is_zero3_parameter(weight):
+                deepspeed.zero.register_external_parameter(model, weight)
 
     def steps_plain_fp32(self, parameters: list[nn.Parameter]) -> bool:
         """Each stage hands the optimizer flat fp32 copies, which are on the host if it is offloaded."""

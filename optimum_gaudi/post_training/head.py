@@ -1,7 +1,9 @@
 """Hands TRL's fused head the labelled positions only. Without Triton it would score all, padding and prompts too."""
 
 import copy
-from contextlib import AbstractContextManager, nullcontext
+import sys
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import cast
 
@@ -17,11 +19,14 @@ from ..batching.known import foreign_origin
 from ..batching.packing import move
 from ..batching.shortcuts import Shortcuts
 from ..forwards import Forward, intercept_forward, replaced_forward
+from ..overrides import override
 from ..structure import pretrained_model
 
 _FUSED = "trl.trainer.utils.add_fused_lm_head."
 _PER_POSITION = ("shift_labels", "support_ids", "score_ids")  # inputs that would have to be selected too
 _FEWEST_SLOTS = 128
+_KERNEL = "trl.kernels.chunked_logprob"
+_CPU_CHUNK = 128  # positions at a time. TRL's 4096 suit an accelerator, and overflow a CPU's caches
 
 
 def has_fused_head(model: nn.Module) -> bool:
@@ -30,14 +35,18 @@ def has_fused_head(model: nn.Module) -> bool:
     return inner is not None and str(foreign_origin(replaced_forward(inner))).startswith(_FUSED)
 
 
-def labelled_only(shortcuts: Shortcuts, copies: HostCopies) -> AbstractContextManager[None]:
+@contextmanager
+def labelled_only(shortcuts: Shortcuts, copies: HostCopies) -> Iterator[None]:
+    """Spans a step, with its backward pass."""
     inner, settings = shortcuts.inner, shortcuts.verdicts.settings
     replays = shortcuts.device.settings.use_hpu_graphs_for_training
-    if inner is None or settings.chunked_loss is False or shortcuts.disabled_reason or replays:
-        return nullcontext()
-    return (
-        intercept_forward(inner, partial(_call, inner, shortcuts, copies)) if has_fused_head(inner) else nullcontext()
-    )
+    wanted = settings.chunked_loss is not False and not (shortcuts.disabled_reason or replays)
+    with ExitStack() as stack:
+        if wanted and inner is not None and has_fused_head(inner):
+            stack.enter_context(intercept_forward(inner, partial(_call, inner, shortcuts, copies)))
+            if shortcuts.device.torch_device.type == "cpu" and (kernel := sys.modules.get(_KERNEL)):
+                stack.enter_context(override(kernel, "TOKEN_CHUNK_SIZE", _CPU_CHUNK))
+        yield
 
 
 @torch.compiler.disable(recursive=False)

@@ -25,7 +25,8 @@ class _ReadOnRankZero:
     def from_pretrained(self, name: str, **options: object) -> PreTrainedModel:
         dtype = cast(Dtype, options.pop("dtype", None) or options.pop("torch_dtype", None) or "auto")
         # Hub kernels raise on these devices, and a quantized model loads straight onto them.
-        with environment("USE_HUB_KERNELS", "0") if PartialState().device.type in ("hpu", "xla") else nullcontext():
+        unfit = getattr(PartialState().device, "type", None) in ("hpu", "xla")
+        with environment("USE_HUB_KERNELS", "0") if unfit else nullcontext():
             return from_pretrained(self.kind, name, dtype=dtype, **options)
 
 

@@ -1,5 +1,6 @@
 """The methods of TRL's trainers that we override. A class with the Gaudi mixin and one of TRL's gets them by itself."""
 
+import sys
 from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from functools import partial
@@ -10,10 +11,11 @@ import torch
 from torch import nn
 from transformers import TrainingArguments
 
-from .. import ranks
+from .. import internals, ranks
 from ..batching.calls import HostCopies
 from ..batching.shortcuts import Shortcuts
 from ..overrides import override
+from ..structure import pretrained_model
 from ..trainer import upstream
 from ..trainer.library import Library
 from ..trainer.loaders import Loader
@@ -21,7 +23,7 @@ from ..trainer.mixin import GaudiTrainerMixin
 from ..trainer.passes import other_passes
 from .head import has_fused_head, labelled_only
 from .loading import loading_our_way
-from .options import check_options, settle_options
+from .options import check_options, is_admitted, settle_options
 from .reference import sync_by_whole_values
 from .state import load_state, roll_out_length, save_state
 
@@ -48,6 +50,8 @@ class TrlMixin(GaudiTrainerMixin):
     _library = Trl()
 
     def __init__(self, *positional: Any, **keywords: Any) -> None:
+        if is_admitted():  # a class that was mixed by hand with an older one goes without what that lacks
+            internals.check_names({path: names for path, names in internals.TRL_NAMES.items() if path in sys.modules})
         for value in (*positional, *keywords.values()):
             if isinstance(value, TrainingArguments):
                 settle_options(value)
@@ -126,6 +130,8 @@ class TrlMixin(GaudiTrainerMixin):
         self, max_steps: int, train_dataloader: Loader, resume_from_checkpoint: str | None
     ) -> tuple[nn.Module, Loader]:
         prepared = super()._prepare_for_training(max_steps, train_dataloader, resume_from_checkpoint)
+        if (inner := pretrained_model(self.model)) is not None and has_fused_head(inner):
+            self._gaudi.layout.gather_with_model(self.model, inner.get_output_embeddings())
         sync_by_whole_values(self)
         if resume_from_checkpoint is not None:
             load_state(self, Path(resume_from_checkpoint))

@@ -109,7 +109,7 @@ def oracle(job, name, **keywords):
 
 
 def job_for(job, name, lora=False, **args):
-    return job("scorer" if name == "Reward" else "llama", lora, **args)
+    return job("scorer" if name == "Reward" else "untied", lora, **args)
 
 
 def numbers(log, ignored=()):
@@ -129,12 +129,12 @@ def assert_same(results, expected, ignored=(), tolerance=1e-4):
         assert not [*weight_differences(ours, theirs, "the weights", tolerance)]
 
 
-def assert_resumes_exactly(on_layout, layout, job, name, folder, step=2, **keywords):
+def assert_resumes_exactly(on_layout, layout, job, name, folder, step=2, ignored=(), **keywords):
     """Returns the unbroken run's log."""
     unbroken = on_layout(layout, run, job.saving(folder / "a", save_steps=step), name, **keywords)[0]
     checkpoint = str(folder / "a" / f"checkpoint-{step}")
     resumed = on_layout(layout, run, job.but(output_dir=str(folder / "b")), name, resume=checkpoint, **keywords)[0]
-    assert numbers(resumed[0], ["train_loss"]) == numbers(unbroken[0], ["train_loss"])
+    assert numbers(resumed[0], ["train_loss", *ignored]) == numbers(unbroken[0], ["train_loss", *ignored])
     assert unbroken[1]
     torch.testing.assert_close(resumed[1], unbroken[1], rtol=0, atol=0)
     return numbers(unbroken[0])

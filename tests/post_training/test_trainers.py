@@ -25,7 +25,9 @@ def cells(quick, simulated):
 )
 def test_it_logs_and_learns_as_trl_does_in_one_process(job, on_layout, layout, name, lora):
     planned = job_for(job, name, lora, gradient_accumulation_steps=2, eval_strategy="steps", eval_steps=3)
-    assert_same(on_layout(layout, run, planned, name, length=16), oracle(planned, name, length=16))
+    # GRPO logs these as means over micro-batches, into which each rank sorts its own rows.
+    ignored = ["kl", "entropy"] if name == "GRPO" else []
+    assert_same(on_layout(layout, run, planned, name, length=16), oracle(planned, name, length=16), ignored)
 
 
 @pytest.mark.parametrize(("layout", "name", "lora"), cells(quick=[], simulated=[("fsdp1", "DPO", False)]))
@@ -40,4 +42,6 @@ def test_it_trains_in_fp8_and_resumes_exactly(job, on_layout, tmp_path, layout, 
 
 @pytest.mark.parametrize(("layout", "name", "lora"), cells(quick=[], simulated=[]))
 def test_it_resumes_exactly(job, on_layout, tmp_path, layout, name, lora):
-    assert_resumes_exactly(on_layout, layout, job_for(job, name, lora, logging_steps=4), name, tmp_path)
+    """Also between two logs, although stock's own `loss` then covers only the steps since the checkpoint."""
+    planned = job_for(job, name, lora, logging_steps=4)
+    assert_resumes_exactly(on_layout, layout, planned, name, tmp_path, ignored=["loss"])

@@ -34,6 +34,10 @@ def pretend_to_compile_per_shape(trainer):
     trainer._gaudi.device.compiles_per_shape = True
 
 
+def pretend_memory(trainer, memory):
+    trainer._gaudi.device.memory = lambda: memory
+
+
 # The process's state
 
 
