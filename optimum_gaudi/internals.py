@@ -66,15 +66,6 @@ DEEPSPEED_NAMES = {
     "deepspeed.runtime.zero.partition_parameters": "convert_to_zero_parameters ds_active_sub_modules ds_id ds_shape",
     "deepspeed.runtime.zero.parameter_offload": "post_bwd_fn pre_bwd_fn",
 }
-LOWEST_TRL = "1.15.0"
-_WITH_REFERENCE = "_precompute_ref_logps _total_train_tokens compute_ref_log_probs prepare_deepspeed"
-TRL_NAMES = {
-    "trl.trainer.callbacks": "_sync_target_model sync_target_model",
-    "trl.trainer.dpo_trainer": f"{_WITH_REFERENCE} _get_cache_file_path _metrics _tp_size",
-    "trl.trainer.grpo_trainer": "_buffered_inputs _dist _generate _last_world_entropy _step prepare_deepspeed",
-    "trl.trainer.kto_trainer": f"{_WITH_REFERENCE} _compute_kl_logps _prepare_dataset calculate_KL ref_KL_logps",
-    "trl.trainer.utils": "_fused_forward create_model_from_path",
-}
 
 M = TypeVar("M", bound=nn.Module)
 FSDP1_CHILD = "_fsdp_wrapped_module"

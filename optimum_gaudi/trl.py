@@ -1,8 +1,7 @@
 """TRL's own trainers and configs, with the Gaudi mixins on. They take what TRL's classes take."""
 
-from .internals import LOWEST_TRL
-from .post_training.options import is_admitted
 from .trainer import GaudiTrainerMixin
+from .trainer.post_training.upstream import LOWEST, is_admitted
 from .training_args import GaudiArgumentsMixin
 
 _CURE = "Install it with: pip install 'optimum-gaudi[trl]'"
@@ -12,7 +11,7 @@ try:
 except ModuleNotFoundError as error:
     raise ModuleNotFoundError(f"optimum_gaudi.trl needs TRL ({error}). {_CURE}", name=error.name) from error
 if not is_admitted():
-    raise ImportError(f"optimum_gaudi.trl needs TRL {LOWEST_TRL} or later, and this is {trl.__version__}. {_CURE}")
+    raise ImportError(f"optimum_gaudi.trl needs TRL {LOWEST} or later, and this is {trl.__version__}. {_CURE}")
 
 __all__ = [
     "GaudiDPOConfig",

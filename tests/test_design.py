@@ -123,6 +123,17 @@ from optimum_gaudi import *
 """
 
 
+ASKS_FOR_TRL = """
+try:
+    import optimum_gaudi.trl
+except ImportError as error:
+    print(error)
+"""
+
+
 def test_the_package_imports_without_its_extras():
-    done = subprocess.run([sys.executable, "-c", WITHOUT_EXTRAS], capture_output=True, text=True, timeout=120)
+    done = subprocess.run(
+        [sys.executable, "-c", WITHOUT_EXTRAS + ASKS_FOR_TRL], capture_output=True, text=True, timeout=120
+    )
     assert done.returncode == 0, done.stderr
+    assert "pip install 'optimum-gaudi[trl]'" in done.stdout

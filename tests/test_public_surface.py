@@ -81,6 +81,15 @@ def test_import_paths(path):
 
 
 @host
+@pytest.mark.parametrize("name", ["SFT", "DPO", "KTO", "Reward", "GRPO"])
+def test_trls_classes(name):
+    trl = pytest.importorskip("trl")
+    for suffix, mixin in (("Trainer", GaudiTrainerMixin), ("Config", GaudiArgumentsMixin)):
+        ours = pkgutil.resolve_name(f"optimum_gaudi.trl:Gaudi{name}{suffix}")
+        assert issubclass(ours, getattr(trl, name + suffix)) and issubclass(ours, mixin)
+
+
+@host
 def test_set_seed_needs_no_import_of_its_own(monkeypatch):
     monkeypatch.delattr(optimum_gaudi, "utils", raising=False)  # another test may have imported it
     optimum_gaudi.utils.set_seed(1234)
@@ -284,7 +293,7 @@ finally:
 @host
 @pytest.mark.parametrize("script", PINNED["examples"])
 def test_examples_keep_their_flags(script, monkeypatch, capsys):
-    if "trl" in script and find_spec("trl") is None:
+    if re.search("trl|dpo|grpo", script) and find_spec("trl") is None:
         pytest.skip("trl is not installed")
     monkeypatch.syspath_prepend(ROOT / "examples")
     monkeypatch.setattr(sys, "argv", [script, "--help"])

@@ -14,6 +14,7 @@ import transformers as hf
 import optimum_gaudi
 from optimum_gaudi import GaudiArgumentsMixin, GaudiTrainerMixin, internals
 from optimum_gaudi.trainer import upstream
+from optimum_gaudi.trainer.post_training import upstream as trl_upstream
 
 pytestmark = pytest.mark.host
 PACKAGE = Path(optimum_gaudi.__file__).parent
@@ -105,10 +106,12 @@ def foreign_private_names():
     return found
 
 
-def test_private_names_stay_in_three_files_and_are_all_checked():
+def test_private_names_stay_in_a_few_files_and_are_all_checked():
     found = foreign_private_names()
-    assert set().union(*found.values()) == {"internals.py", "trainer/upstream.py", "trainer/mixin.py"}
+    in_trainer = {"trainer/upstream.py", "trainer/mixin.py", "trainer/post_training/upstream.py"}
+    assert set().union(*found.values()) == {"internals.py", *in_trainer}
     checked = {*upstream.HOOKS, *upstream.ATTRIBUTES.split(), *" ".join(internals.NAMES.values()).split()}
+    checked |= set(" ".join(trl_upstream.NAMES.values()).split())
     assert found.keys() - checked == {
         "_dynamo",  # torch's documented way to these settings
         "_get_sequence_number_for_group",  # a method in C++, so that calling it would raise if it were gone
@@ -123,3 +126,18 @@ def test_the_advised_versions_begin_where_the_requirements_do():
     requirements = " ".join(tomllib.loads((PACKAGE.parent / "pyproject.toml").read_text())["project"]["dependencies"])
     for library in ("transformers", "accelerate", "torch"):
         assert library + internals.TESTED[library].partition(",")[0] in requirements
+
+
+def test_so_does_trls():
+    extras = tomllib.loads((PACKAGE.parent / "pyproject.toml").read_text())["project"]["optional-dependencies"]
+    assert internals.TESTED["trl"].startswith(f">={trl_upstream.LOWEST},")
+    assert f"trl>={trl_upstream.LOWEST},<2" in extras["trl"]
+
+
+def test_trls_trainers_check_its_names(monkeypatch):
+    pytest.importorskip("trl")
+    from optimum_gaudi.trl import GaudiDPOTrainer
+
+    monkeypatch.setitem(trl_upstream.NAMES, "trl.trainer.dpo_trainer", "_renamed")
+    with pytest.raises(RuntimeError, match=r"trl \S+ has changed _renamed.*install 'trl>="):
+        GaudiDPOTrainer("a/model")

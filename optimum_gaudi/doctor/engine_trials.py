@@ -156,6 +156,20 @@ def first_step_and_resume() -> None:
     agree("output after resuming", output, functional.linear(*operands), FP8)
 
 
+def following() -> None:
+    """A reference's pass has the scales of the trained one, also when that has just measured, and leaves them alone."""
+    _engine()
+    engine = TransformerEngine(Recipe(interval=1, margin=0), HPU, minimize_memory=False)
+    kernel, (values, weight, bias) = engine.kernel(16, 16, bias=True), (t.to(HPU) for t in _operands(TINY))
+    kernel.calibrate(torch.stack([values.abs().max(), weight.abs().max(), weight.new_tensor(4.0)]), torch.float32)
+    for size in (8, 8, 1):  # the first saturates, so new scales give another output
+        kernel.ready_to_follow()
+        with engine.micro_batch():
+            trained = kernel(values * size, weight, bias)
+            for _ in range(2):
+                agree("output of the copy", kernel.follow(values * size, weight, bias), trained.cpu())
+
+
 def activation_checkpointing() -> None:
     layer, passes = _bare_linear(), []
 
@@ -221,6 +235,7 @@ ENGINE_TRIALS: dict[str, Callable[[], None]] = {
     "te_first_microbatch": first_microbatch,
     "te_extra_state": extra_state,
     "te_first_step_and_resume": first_step_and_resume,
+    "te_following": following,
     "te_activation_checkpointing": activation_checkpointing,
     "te_fused_attention": fused_attention,
 }

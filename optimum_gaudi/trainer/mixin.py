@@ -53,7 +53,7 @@ class GaudiTrainerMixin(_Trainer):
         super().__init_subclass__(**keywords)
         slot_above_trainer(cls)
         if any(kind.__module__.startswith("trl.") for kind in cls.__mro__):
-            from ..post_training.mixin import slot_above_mixin
+            from .post_training.mixin import slot_above_mixin
 
             slot_above_mixin(cls)
 

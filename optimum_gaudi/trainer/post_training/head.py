@@ -12,15 +12,15 @@ from torch import nn
 from transformers import PreTrainedModel
 from transformers.utils import ModelOutput
 
-from ..batching.buckets import IGNORED, map_outputs
-from ..batching.calls import HostCopies
-from ..batching.chunked_loss import labelled_positions
-from ..batching.known import foreign_origin
-from ..batching.packing import move
-from ..batching.shortcuts import Shortcuts
-from ..forwards import Forward, intercept_forward, replaced_forward
-from ..overrides import override
-from ..structure import pretrained_model
+from ...batching.buckets import IGNORED, map_outputs
+from ...batching.calls import HostCopies
+from ...batching.chunked_loss import labelled_positions
+from ...batching.known import foreign_origin
+from ...batching.packing import move
+from ...batching.shortcuts import Shortcuts
+from ...forwards import Forward, intercept_forward, replaced_forward
+from ...overrides import override
+from ...structure import pretrained_model
 
 _FUSED = "trl.trainer.utils.add_fused_lm_head."
 _PER_POSITION = ("shift_labels", "support_ids", "score_ids")  # inputs that would have to be selected too

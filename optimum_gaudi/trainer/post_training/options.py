@@ -1,26 +1,18 @@
 """TRL's options that do not go with ours, or that make several ranks differ from one process."""
 
-from importlib.metadata import version
 from typing import TYPE_CHECKING
 
-from packaging.version import Version
 from transformers import TrainingArguments
 
-from .. import ranks
-from ..internals import LOWEST_TRL
-from ..messages import warn_rank_zero
+from ... import ranks
+from ...messages import warn_rank_zero
 
 if TYPE_CHECKING:
-    from ..trainer.mixin import GaudiTrainerMixin
+    from ..mixin import GaudiTrainerMixin
 
 # These compare a batch's rows, or average over its tokens, and TRL does so on each rank alone.
 _PER_RANK_LOSSES = ("aot", "aot_unpaired", "sft", "bnpo")
 _PER_RANK_TERMS = ("entropy_coef", "use_adaptive_entropy", "aux_loss_enabled")
-
-
-def is_admitted() -> bool:
-    """Whether the installed TRL is new enough to have been tested."""
-    return Version(version("trl")).release >= Version(LOWEST_TRL).release
 
 
 def settle_options(args: TrainingArguments) -> None:

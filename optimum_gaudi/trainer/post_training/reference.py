@@ -1,20 +1,18 @@
 """`sync_ref_model`, which moves the reference towards the policy, under any layout."""
 
-from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING
 
 import torch
 from torch import nn
 
-from ..layouts.base import Layout
-from ..structure import unique_tensors
-from ..trainer.second_models import SecondModel
+from ...layouts.base import Layout
+from ...structure import unique_tensors
+from ..second_models import SecondModel
+from .upstream import Mix, mixing_of
 
 if TYPE_CHECKING:
-    from ..trainer.mixin import GaudiTrainerMixin
-
-Mix = Callable[[nn.Module, nn.Module, float], None]
+    from ..mixin import GaudiTrainerMixin
 
 
 def moving_reference(trainer: "GaudiTrainerMixin") -> SecondModel | None:
@@ -29,7 +27,7 @@ def sync_by_whole_values(trainer: "GaudiTrainerMixin") -> None:
     if (reference := moving_reference(trainer)) is None or not trainer._gaudi.layout.shards_weights:
         return
     for callback in trainer.callback_handler.callbacks:
-        if mix := getattr(callback, "_sync_target_model", None):
+        if mix := mixing_of(callback):
             vars(callback)["sync_target_model"] = partial(_sync, mix, trainer._gaudi.layout, reference)
 
 

@@ -1,6 +1,5 @@
 """The methods of TRL's trainers that we override. A class with the Gaudi mixin and one of TRL's gets them by itself."""
 
-import sys
 from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from functools import partial
@@ -11,21 +10,21 @@ import torch
 from torch import nn
 from transformers import TrainingArguments
 
-from .. import internals, ranks
-from ..batching.calls import HostCopies
-from ..batching.shortcuts import Shortcuts
-from ..overrides import override
-from ..structure import pretrained_model
-from ..trainer import upstream
-from ..trainer.library import Library
-from ..trainer.loaders import Loader
-from ..trainer.mixin import GaudiTrainerMixin
-from ..trainer.passes import other_passes
+from ...batching.calls import HostCopies
+from ...batching.shortcuts import Shortcuts
+from ...overrides import override
+from ...structure import pretrained_model
+from .. import upstream
+from ..library import Library
+from ..loaders import Loader
+from ..mixin import GaudiTrainerMixin
+from ..passes import other_passes
+from . import upstream as trl
 from .head import has_fused_head, labelled_only
 from .loading import loading_our_way
-from .options import check_options, is_admitted, settle_options
+from .options import check_options, settle_options
 from .reference import sync_by_whole_values
-from .state import load_state, roll_out_length, save_state
+from .state import load_state, save_state
 
 if TYPE_CHECKING:
     from datasets import Dataset
@@ -42,23 +41,21 @@ class Trl(Library):
 
     def holds_scales(self, trainer: GaudiTrainerMixin) -> bool | None:
         """A roll-out's reference and old log-probabilities are all taken at its first micro-batch."""
-        length = roll_out_length(trainer)
-        return (vars(trainer)["_step"] + 1) % length != 0 if length else None
+        length = trl.roll_out_length(trainer)
+        return (trl.roll_out(trainer)[0] + 1) % length != 0 if length else None
 
 
 class TrlMixin(GaudiTrainerMixin):
     _library = Trl()
 
     def __init__(self, *positional: Any, **keywords: Any) -> None:
-        if is_admitted():  # a class that was mixed by hand with an older one goes without what that lacks
-            internals.check_names({path: names for path, names in internals.TRL_NAMES.items() if path in sys.modules})
+        trl.check_names()
         for value in (*positional, *keywords.values()):
             if isinstance(value, TrainingArguments):
                 settle_options(value)
         with loading_our_way(type(self)):
             super().__init__(*positional, **keywords)
-        if "_tp_size" in vars(self):  # by which TRL counts tokens
-            self._tp_size = self.get_tp_size()
+        trl.count_tokens_once(self)
         check_options(self)
 
     def _trl(self, name: str) -> Callable[..., Any]:
@@ -78,8 +75,7 @@ class TrlMixin(GaudiTrainerMixin):
             stack.enter_context(loading_our_way(type(self)))
             stack.enter_context(override(accelerator, "gather_for_metrics", gather))
             stack.enter_context(upstream.around_step(self, "compute_ref_log_probs", self._with_shortcuts))
-            if hasattr(dataset, "_get_cache_file_path") and not dataset.cache_files:
-                _share_cache_folder(dataset)
+            trl.share_cache_folder(dataset)
             computed = self._trl("_precompute_ref_logps")(dataset, *positional, **keywords)
         layout.reshard(model)
         return computed
@@ -118,9 +114,9 @@ class TrlMixin(GaudiTrainerMixin):
             return stock()
         generation = runtime.generation(self)
         with generation.plainly(), ExitStack() as stack:
-            if "_dist" in vars(self) and not getattr(self, "use_transformers_continuous_batching", False):
+            if not getattr(self, "use_transformers_continuous_batching", False):
                 # `generate` gathers the weights itself, and only if they fit.
-                stack.enter_context(override(vars(self)["_dist"], "fsdp_version", None))
+                stack.enter_context(trl.leaving_fsdp1_weights(self))
                 stack.enter_context(upstream.leaving_zero3_weights(self))
             return stock()
 
@@ -140,16 +136,6 @@ class TrlMixin(GaudiTrainerMixin):
     def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
         super()._save_optimizer_and_scheduler(output_dir)
         save_state(self, Path(output_dir))
-
-
-def _share_cache_folder(dataset: "Dataset") -> None:
-    """For a data set in memory each process has a folder of its own, but TRL writes the file on rank 0 only."""
-
-    def first_path(fingerprint: str) -> str:
-        del vars(dataset)["_get_cache_file_path"]
-        return ranks.broadcast_json("caching the reference's numbers", dataset._get_cache_file_path(fingerprint))
-
-    vars(dataset)["_get_cache_file_path"] = first_path
 
 
 def slot_above_mixin(kind: type) -> None:

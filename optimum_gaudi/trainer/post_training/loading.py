@@ -12,8 +12,8 @@ from accelerate import Accelerator, PartialState
 from torch import nn
 from transformers import AutoConfig, PreTrainedModel
 
-from ..loading.pretrained import Dtype, from_pretrained
-from ..overrides import environment, override
+from ...loading.pretrained import Dtype, from_pretrained
+from ...overrides import environment, override
 
 
 @dataclass

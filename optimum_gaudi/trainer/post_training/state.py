@@ -5,29 +5,22 @@ from typing import TYPE_CHECKING, cast
 
 from transformers import PreTrainedModel
 
-from .. import ranks
-from ..checkpoints.export import exporting
-from ..checkpoints.trees import load_tree, save_tree
-from ..checkpoints.weights import load_weights
-from ..messages import warn_rank_zero
+from ... import ranks
+from ...checkpoints.export import exporting
+from ...checkpoints.trees import load_tree, save_tree
+from ...checkpoints.weights import load_weights
+from ...messages import warn_rank_zero
 from .reference import moving_reference
+from .upstream import counters, pending_metrics, roll_out, roll_out_length, set_roll_out
 
 if TYPE_CHECKING:
-    from ..trainer.mixin import GaudiTrainerMixin
+    from ..mixin import GaudiTrainerMixin
 
 _REFERENCE = "reference"  # a folder
-_COUNTERS = ("_total_train_tokens", "entropy_coef", "_last_world_entropy")
 
 
 def _path(folder: Path) -> Path:
     return folder / f"trl_state_{ranks.rank()}.safetensors"
-
-
-def roll_out_length(trainer: "GaudiTrainerMixin") -> int:
-    """The micro-batches that train on one roll-out, or 0 for a trainer that has none."""
-    if "_buffered_inputs" not in vars(trainer):
-        return 0
-    return getattr(trainer.args, "steps_per_generation", 0) * getattr(trainer, "num_iterations", 1)
 
 
 def _setup(trainer: "GaudiTrainerMixin") -> list[int]:
@@ -38,14 +31,14 @@ def _setup(trainer: "GaudiTrainerMixin") -> list[int]:
 
 
 def save_state(trainer: "GaudiTrainerMixin", folder: Path) -> None:
-    own, length = vars(trainer), roll_out_length(trainer)
-    fixed = () if own.get("use_adaptive_entropy") else _COUNTERS[1:]  # then they come from the arguments
-    state = {
-        "counters": {name: own[name] for name in _COUNTERS if name in own and name not in fixed},
-        "metrics": dict(own.get("_metrics", {}).get("train", {})),
+    state: dict[str, object] = {
+        "counters": counters(trainer),
+        "metrics": dict(pending_metrics(trainer)),
         "setup": _setup(trainer),
-        "roll_out": [own["_step"], own["_buffered_inputs"] if own["_step"] % length else []] if length else None,
     }
+    if length := roll_out_length(trainer):
+        step, batches = roll_out(trainer)
+        state["roll_out"] = [step, batches if step % length else []]
     try:
         save_tree(state, _path(folder))
     except TypeError as error:  # a subclass's own values must not cost the checkpoint
@@ -67,11 +60,11 @@ def load_state(trainer: "GaudiTrainerMixin", folder: Path) -> None:
     exact = all(ranks.all_gather_json("reading TRL's state", own.get("setup") == _setup(trainer)))
     vars(trainer).update(ranks.broadcast_json("sharing TRL's counters", own.get("counters", {})))
     if exact:
-        vars(trainer).get("_metrics", {}).get("train", {}).update(own["metrics"])
+        pending_metrics(trainer).update(own["metrics"])
     if not (length := roll_out_length(trainer)) or trainer.args.ignore_data_skip:
         return
     if exact:
         step, batches = own["roll_out"]
-        vars(trainer).update(_step=step, _buffered_inputs=trainer._gaudi.device.to_device(batches))
+        set_roll_out(trainer, step, trainer._gaudi.device.to_device(batches))
     elif trainer.state.global_step * trainer.args.gradient_accumulation_steps % length:
         warn_rank_zero(f"{folder} has no roll-out for these ranks and batch sizes, so the one under way is made anew.")
