@@ -75,33 +75,43 @@ def temporary_forward(module: nn.Module, forward: Forward) -> AbstractContextMan
 class _Intercepted:
     """Has the signature of the `forward` that it wraps, which `generate` goes by. A copy or a pickle gets only that."""
 
-    bypassed = False
-
     def __init__(self, intercept: Forward, forward: Forward) -> None:
         self.intercept, self.__wrapped__ = intercept, forward
 
     def __call__(self, /, *positional: object, **keywords: object) -> object:
-        if _Intercepted.bypassed:
-            return self.__wrapped__(*positional, **keywords)
         return self.intercept(self.__wrapped__, *positional, **keywords)
 
     def __reduce__(self) -> tuple[Forward, tuple[object, ...]]:
         return operator.getitem, ([self.__wrapped__], 0)
 
 
+class _InterceptedForward(_Intercepted):
+    bypassed = False
+
+    def __call__(self, /, *positional: object, **keywords: object) -> object:
+        if _InterceptedForward.bypassed:
+            return self.__wrapped__(*positional, **keywords)
+        return self.intercept(self.__wrapped__, *positional, **keywords)
+
+
+def intercept_method(module: nn.Module, name: str, intercept: Forward) -> AbstractContextManager[None]:
+    """As `intercept_forward`, for another method."""
+    return override(module, name, _Intercepted(intercept, getattr(module, name)))
+
+
 def intercept_forward(module: nn.Module, intercept: Forward) -> AbstractContextManager[None]:
     """For the shortcuts: each call goes to `intercept`, with the present `forward` before its arguments."""
-    return temporary_forward(module, _Intercepted(intercept, module.forward))
+    return temporary_forward(module, _InterceptedForward(intercept, module.forward))
 
 
 @contextmanager
 def bypassing_intercepts() -> Iterator[None]:
     """For generation within a step, whose calls the shortcuts and the compiler can do nothing for."""
-    before, _Intercepted.bypassed = _Intercepted.bypassed, True
+    before, _InterceptedForward.bypassed = _InterceptedForward.bypassed, True
     try:
         yield
     finally:
-        _Intercepted.bypassed = before
+        _InterceptedForward.bypassed = before
 
 
 def class_forward(module: nn.Module) -> AbstractContextManager[None]:

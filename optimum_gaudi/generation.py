@@ -4,7 +4,6 @@ import copy
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
-from functools import partial, wraps
 from typing import cast
 
 import torch
@@ -15,7 +14,7 @@ from . import ranks
 from .batching.calls import Call, UnsuitableError
 from .batching.proofs import pad_token
 from .batching.shortcuts import Shortcuts
-from .forwards import bypassing_intercepts
+from .forwards import bypassing_intercepts, intercept_method
 from .fp8.layers import Fp8Layers
 from .internals import with_fresh_static_cache
 from .overrides import override
@@ -39,8 +38,8 @@ class Generation:
         """Spans a step."""
         with ExitStack() as stack:
             for model in {self.shortcuts.model, self.shortcuts.inner}:
-                if callable(stock := getattr(model, "generate", None)):
-                    stack.enter_context(override(model, "generate", wraps(stock)(partial(self._generate, stock))))
+                if model is not None and hasattr(model, "generate"):
+                    stack.enter_context(intercept_method(model, "generate", self._generate))
             yield
 
     @contextmanager

@@ -21,6 +21,7 @@ from torch import nn
 from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel, ShardingStrategy
 from transformers import PreTrainedConfig, PreTrainedModel, TrainingArguments
 
+from .forwards import intercept_method
 from .overrides import environment, override
 
 # For each library, the lowest version that we admit and the newest that the tests have run with.
@@ -391,14 +392,13 @@ def replace_checkpointing(model: nn.Module, replace: Callable[[Checkpoint], Chec
 
 def after_enabling_checkpointing(model: nn.Module, then: Callable[[], object]) -> AbstractContextManager[None]:
     """Turning it off and on again, as libraries do around a pass without gradients, brings stock's function back."""
-    stock = cast(Callable[..., None], model._set_gradient_checkpointing)
 
-    def switch(enable: bool = True, *positional: object, **keywords: object) -> None:
+    def switch(stock: Callable[..., None], enable: bool = True, *positional: object, **keywords: object) -> None:
         stock(enable, *positional, **keywords)
         if enable:
             then()
 
-    return override(model, "_set_gradient_checkpointing", switch)
+    return intercept_method(model, "_set_gradient_checkpointing", switch)
 
 
 def with_fresh_static_cache(model: nn.Module) -> AbstractContextManager[None]:

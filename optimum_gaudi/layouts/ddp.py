@@ -47,9 +47,6 @@ class Ddp(Layout):
             self._replicate(model)
         return model
 
-    def distribute_frozen(self, model: nn.Module, placeholders: bool, accelerator: Accelerator) -> nn.Module:
-        return accelerator.prepare_model(self.distribute(model, placeholders, accelerator), evaluation_mode=True)
-
     def before_optimizer(self, model: nn.Module, wrapped: nn.Module, accelerator: Accelerator) -> None:
         if wrapped is not model or ranks.world_size() == 1:
             return

@@ -51,21 +51,26 @@ class SecondModel:
 def keep_off_device(accelerator: Accelerator, layout: Layout) -> None:
     """`prepare_model(model, evaluation_mode=True)` hands a second model over. One to be sharded may not fit whole."""
     if layout.shards_weights:
-        vars(accelerator)["prepare_model"] = partial(_hand_over, accelerator.prepare_model, layout)
+        vars(accelerator)["prepare_model"] = partial(_prepare_model, accelerator.prepare_model, layout)
 
 
-def _hand_over(
+def _prepare_model(
     stock: Callable[..., nn.Module],
     layout: Layout,
     model: nn.Module,
     device_placement: bool | None = None,
     evaluation_mode: bool = False,
 ) -> nn.Module:
-    if not evaluation_mode or device_placement is False or _DISTRIBUTED in vars(model) or is_sharded(model):
+    if not evaluation_mode or device_placement is False:
         return stock(model, device_placement, evaluation_mode)
-    if _HANDED_OVER not in vars(model):  # a script may run it before the trainer does
+    return stock(hand_over(model, layout), False, True)
+
+
+def hand_over(model: nn.Module, layout: Layout) -> nn.Module:
+    """Mark it for sharding. If a script runs it before that, it goes to the device whole."""
+    if not ({_HANDED_OVER, _DISTRIBUTED} & vars(model).keys() or is_sharded(model)):
         vars(model)[_HANDED_OVER] = model.register_forward_pre_hook(partial(_place, layout))
-    return stock(model, False, True)
+    return model
 
 
 def _place(layout: Layout, model: nn.Module, inputs: object) -> None:

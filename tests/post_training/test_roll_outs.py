@@ -1,5 +1,6 @@
 """Generation inside a training step."""
 
+import copy
 from functools import partial
 
 import pytest
@@ -178,6 +179,20 @@ class SelfTaught(hf.Trainer):
         tokens = self.model.generate(prompts, attention_mask=mask, **options)
         self.made.append(tokens.tolist())
         return model(input_ids=tokens, use_cache=False).logits.square().mean()
+
+
+@pytest.mark.host
+def test_a_copy_that_is_made_within_a_step_belongs_to_itself(job):
+    class Copying(SelfTaught):
+        def compute_loss(self, model, *given, **named):
+            self.copies, self.made = {"latest": copy.deepcopy(model)}, []
+            return super().compute_loss(model, *given, **named)
+
+    trainer = job(max_steps=1).trainer(trainer_class=compare.mixed(Copying, False))
+    trainer.train()
+    (twin := trainer.copies["latest"]).activation_checkpointing_enable()
+    assert twin.is_activation_checkpointing and not trainer.model.is_activation_checkpointing
+    assert twin.generate.__self__ is twin
 
 
 def self_taught(job, stock=False):

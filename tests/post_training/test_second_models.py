@@ -13,7 +13,7 @@ from ..support.marks import sim, slow
 from ..support.observe import FirstArguments, messages
 from ..support.runs import values_held
 from ..trainer import compare
-from .runs import assert_resumes_exactly, assert_same, build, numbers, oracle, run, tokenizer
+from .runs import assert_resumes_exactly, assert_same, build, numbers, oracle, rows, run, tokenizer
 
 SHARDED = ("fsdp1", "fsdp2", "zero3")
 
@@ -102,6 +102,21 @@ def test_precomputed_log_probabilities(job, on_layout, layout, name, lora):
     planned = job("llama", lora, precompute_ref_log_probs=True, eval_strategy="steps", eval_steps=4)
     # At the first step, rounding decides which of two rewards of 0 is the larger.
     assert_same(on_layout(layout, run, planned, name), oracle(planned, name), ignored=["accuracies"])
+
+
+def evaluated_first(job, name, stock=False):
+    trainer = build(job, name, stock)
+    return [trainer.evaluate(), trainer.evaluate(rows(name, 4))]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("precompute", [False, True])
+@pytest.mark.parametrize("layout", SHARDED)
+def test_an_evaluation_without_training(job, on_layout, layout, precompute):
+    planned = job(precompute_ref_log_probs=precompute)
+    expected = numbers(compare.one_process(evaluated_first, planned, "DPO"), ["accuracies", "time"])
+    for found in on_layout(layout, evaluated_first, planned, "DPO"):
+        torch.testing.assert_close(numbers(found, ["accuracies", "time"]), expected, rtol=1e-4, atol=1e-5)
 
 
 def with_trained_adapter(job, stock):

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
-from typing import cast
+from typing import TYPE_CHECKING, cast
 
 import transformers
 from accelerate import Accelerator, PartialState
@@ -14,6 +14,10 @@ from transformers import AutoConfig, PreTrainedModel
 
 from ...loading.pretrained import Dtype, from_pretrained
 from ...overrides import environment, override
+from ..second_models import hand_over
+
+if TYPE_CHECKING:
+    from ..mixin import GaudiTrainerMixin
 
 
 @dataclass
@@ -42,22 +46,25 @@ def _create_model(
     return stock(name, architecture, **{"device_map": None} | options)
 
 
-def _prepare_deepspeed(stock: Callable[..., nn.Module], model: nn.Module, accelerator: Accelerator) -> nn.Module:
-    if accelerator.state.deepspeed_plugin.zero_stage < 3:
+def _prepare_deepspeed(
+    trainer: "GaudiTrainerMixin", stock: Callable[..., nn.Module], model: nn.Module, accelerator: Accelerator
+) -> nn.Module:
+    """Stock's would put the whole model on the device first."""
+    if not (layout := trainer._gaudi.layout).shards_weights:
         return stock(model, accelerator)
-    return accelerator.prepare_model(model.eval(), evaluation_mode=True)
+    return model.eval() if model is trainer.model else hand_over(model.eval(), layout)
 
 
 @contextmanager
-def loading_our_way(trainer_class: type) -> Iterator[None]:
+def loading_our_way(trainer: "GaudiTrainerMixin") -> Iterator[None]:
     """TRL has no override point for these, so its trainers' modules find other values under those names meanwhile."""
     swaps: dict[str, Callable[..., object]] = {
         "create_model_from_path": lambda stock: partial(_create_model, stock),
-        "prepare_deepspeed": lambda stock: partial(_prepare_deepspeed, stock),
+        "prepare_deepspeed": lambda stock: partial(_prepare_deepspeed, trainer, stock),
         "AutoModelForSequenceClassification": _ReadOnRankZero,
     }
     with ExitStack() as stack:
-        for module in {sys.modules[k.__module__] for k in trainer_class.__mro__ if k.__module__.startswith("trl.")}:
+        for module in {sys.modules[k.__module__] for k in type(trainer).__mro__ if k.__module__.startswith("trl.")}:
             for name in swaps.keys() & vars(module).keys():
                 stack.enter_context(override(module, name, swaps[name](vars(module)[name])))
         yield

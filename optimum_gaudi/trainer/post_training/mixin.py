@@ -53,7 +53,7 @@ class TrlMixin(GaudiTrainerMixin):
         for value in (*positional, *keywords.values()):
             if isinstance(value, TrainingArguments):
                 settle_options(value)
-        with loading_our_way(type(self)):
+        with loading_our_way(self):
             super().__init__(*positional, **keywords)
         trl.count_tokens_once(self)
         check_options(self)
@@ -72,7 +72,7 @@ class TrlMixin(GaudiTrainerMixin):
         gather = layout.gather_metrics(accelerator, accelerator.gather_for_metrics)
         with ExitStack() as stack:
             stack.enter_context(layout.running_early(model) if early else nullcontext())
-            stack.enter_context(loading_our_way(type(self)))
+            stack.enter_context(loading_our_way(self))
             stack.enter_context(override(accelerator, "gather_for_metrics", gather))
             stack.enter_context(upstream.around_step(self, "compute_ref_log_probs", self._with_shortcuts))
             trl.share_cache_folder(dataset)
