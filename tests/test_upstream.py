@@ -108,7 +108,7 @@ def foreign_private_names():
 
 def test_private_names_stay_in_a_few_files_and_are_all_checked():
     found = foreign_private_names()
-    in_trainer = {"trainer/upstream.py", "trainer/mixin.py", "trainer/post_training/upstream.py"}
+    in_trainer = {f"trainer/{folder}{name}.py" for folder in ("", "post_training/") for name in ("upstream", "mixin")}
     assert set().union(*found.values()) == {"internals.py", *in_trainer}
     checked = {*upstream.HOOKS, *upstream.ATTRIBUTES.split(), *" ".join(internals.NAMES.values()).split()}
     checked |= set(" ".join(trl_upstream.NAMES.values()).split())

@@ -88,7 +88,7 @@ class Planner:
     def _tight(self, examples: list[Example]) -> list[Arrangement]:
         """The narrowest rows need the least attention, and wider ones fill more evenly."""
         most = sum(example.size for example in examples) // examples[0].size
-        wanted = (most + 1, most, most - 1, most // 2, most // 4, most // 8, -(-len(examples) // 2))
+        wanted = (most + 1, most, most - 1, most // 2, most // 4, most // 8 or -(-len(examples) // 2))
         numbers = {self._rows(max(number, 1)) for number in wanted}
         options = (_spread(examples, number) for number in sorted(numbers))
         return [option for option in options if option.width <= self.window]

@@ -11,6 +11,7 @@ from torch import nn
 from optimum_gaudi.batching import chunked_loss as chunking
 from optimum_gaudi.batching.buckets import Buckets
 from optimum_gaudi.batching.packing import Example, Packing, Planner, find_examples
+from optimum_gaudi.batching.prefixes import join_prefixes
 
 from ..support.models import collate
 
@@ -50,6 +51,27 @@ def test_packing_keeps_the_output_of_every_position_that_it_keeps(job, seed):
     packed = decoder(packing.pack(batch["input_ids"]), packing.allowed(), packing.position_ids)[0]
     expected = decoder(batch["input_ids"], real)[0]
     torch.testing.assert_close(packing.unpack(packed)[needed], expected[needed], atol=1e-5, rtol=1e-4)
+
+
+@pytest.mark.parametrize("seed", range(16))
+def test_shared_prefixes_keep_every_output_and_gradient(job, seed):
+    """Rows begin alike, some to their end, and some only after as much left padding."""
+    rng, decoder = random.Random(seed), hf.AutoModel.from_pretrained(job().folder)
+    prompts = [[rng.randint(3, 100) for _ in range(rng.randint(6, 20))] for _ in range(2)]
+    rows = [rng.choice(prompts) + [rng.randint(3, 4) for _ in range(rng.choice([0, 3, 9]))] for _ in range(7)]
+    batch = collate([{"input_ids": row, "labels": row} for row in rows], "left" if seed % 4 == 3 else "right")
+    tokens, real = batch["input_ids"], batch["attention_mask"].bool()
+    planner = Planner(48, 4096, None if seed % 2 else Buckets([], 48))
+    arrangement = planner.arrange(join_prefixes(find_examples(real), tokens, planner), len(real), masked=True)
+    assert arrangement.shares and arrangement.width <= 48
+    packing = Packing.of(arrangement, real, torch.arange(real.shape[1]).expand_as(real))
+    packed = packing.unpack(decoder(packing.pack(tokens), packing.allowed(), packing.position_ids)[0])
+    weights = torch.randn(int(real.sum()), packed.shape[-1], generator=torch.Generator().manual_seed(seed))
+    found = [
+        (hidden[real], torch.autograd.grad((hidden[real] * weights).sum(), list(decoder.parameters())))
+        for hidden in (packed, decoder(tokens, real)[0])
+    ]
+    torch.testing.assert_close(*found, atol=1e-3, rtol=1e-3)
 
 
 @pytest.mark.parametrize("seed", range(12))

@@ -50,7 +50,7 @@ def assert_same_completions(results, expected):
 
 @pytest.mark.parametrize(
     ("layout", "lora"),
-    [sim("fsdp1", True), ("zero3", False), slow("zero3", True), slow("fsdp1", False)]
+    [sim("fsdp1", True), slow("zero3", False), slow("zero3", True), slow("fsdp1", False)]
     + [slow(each, lora) for each in ("ddp", "fsdp2", "zero2") for lora in (False, True)],
 )
 def test_the_completions_are_those_of_one_process(job, on_layout, layout, lora):
