@@ -11,7 +11,7 @@ from .arguments import DataArguments
 from .cells import is_blank
 from .chat_rows import ChatRows, Dropped
 from .data import UNLABELLED, find_column
-from .formats import ANSWERED, ANSWERS, ASKED, MESSAGES, QUESTIONS, Format, exchange, plain_text
+from .formats import ANSWERED, ANSWERS, ASKED, MESSAGES, QUESTIONS, RATED, Format, exchange, plain_text
 from .labelling import TOKENS, labelled, mark_after_prompt, mark_answers
 from .preview import show_row
 from .read_row import Example
@@ -41,10 +41,10 @@ def chosen_formats(rows: Dataset, data: CausalDataArguments) -> tuple[list[Forma
     usual = {"prompt": "instruction", "answer": "output"}
     if data.sql_prompt:
         usual = {"prompt": "question", "answer": "answer"}
-        formats = [Format("SQL questions", usual | named, ASKED | {"context": ("context",)})]
+        formats = [Format("SQL questions", usual | named, ASKED | RATED | {"context": ("context",)})]
     elif named:
         parts = ({"prompt": question, "answer": answer} for question in QUESTIONS for answer in ANSWERS)
-        formats = [Format("as the flags say", needs | named, ASKED) for needs in parts]
+        formats = [Format("as the flags say", needs | named, ASKED | RATED) for needs in parts]
     else:
         text = [] if data.chat_prompt else [plain_text("text")]
         formats = [MESSAGES, exchange("instruction", "output"), *text, *ANSWERED]

@@ -2,17 +2,22 @@
 
 import json
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from copy import deepcopy
 from dataclasses import dataclass, field
+from functools import partial
 
 from jinja2 import TemplateError
 from transformers import PreTrainedTokenizerBase
 
 from .data import BadRow
-from .turns import Turn
+from .turns import WRITTEN_CALLS, WRITTEN_TOOLS, Turn
 
 MARKER = "\ue000answer\ue000"  # private-use characters, so no template holds it
 REASONING = ("reasoning_content", "reasoning", "thinking")
+SAID = ("content", *REASONING, WRITTEN_CALLS)
+# The reader deals with these itself, or they only tie a tool's reply to its call.
+KNOWN = {"role", "content", *REASONING, "tool_calls", "weight", "tool_call_id", "name"}
 Render = Callable[[list[Turn]], str]
 
 
@@ -56,11 +61,32 @@ class Template:
         for index, turn in enumerate(turns):
             if "tool_calls" in turn and MARKER not in self(marked(turns, index)):
                 raise BadRow(f"the chat template leaves out the tool call of turn {index + 1}. Use a model with tools.")
+            if WRITTEN_CALLS in turn and self.ignores(WRITTEN_CALLS, turns, text, [index]):
+                raise BadRow(
+                    f"the chat template leaves out the `{WRITTEN_CALLS}` of turn {index + 1}. "
+                    "Write them as `tool_calls`, or use a model whose template has that key."
+                )
+            thought = turn["content"].rpartition("</think>")[0].rpartition("<think>")[2].strip()
+            if turn["role"] == "assistant" and thought not in text:
+                omitted.add("reasoning")
             for key in ("content", *REASONING):
                 written = str(turn.get(key, "")).strip() in text
                 if not written and MARKER not in self([*turns[:index], {**turn, key: MARKER}, *turns[index + 1 :]]):
                     omitted.add("reasoning" if key in REASONING else f"text of the role {turn['role']}")
+        for key in {key for turn in turns for key in turn} - KNOWN:
+            if self.ignores(key, turns, text, range(len(turns))):
+                omitted.add("tools" if key == WRITTEN_TOOLS else f"the key `{key}` of a turn")
         return omitted
+
+    def ignores(self, key: str, turns: list[Turn], text: str, places: Sequence[int]) -> bool:
+        """Whether `text` stays the same when the turns in those places lose the key."""
+        with suppress(BadRow):
+            return self([without(turn, [key]) if at in places else turn for at, turn in enumerate(turns)]) == text
+        return False
+
+
+def without(turn: Turn, keys: Sequence[str]) -> Turn:
+    return Turn(**{key: value for key, value in turn.items() if key not in keys})
 
 
 def encode_chat(
@@ -82,12 +108,13 @@ def encode_chat(
     for index in wanted:
         if "tool_calls" in turns[index]:
             start, end = call_span(turns, index, text, render)
-            end = len(text[:end].rstrip())
+            start, end = answer_start(turns, index, text, render, start), len(text[:end].rstrip())
             inside = [at for at, (_, last) in enumerate(spans) if start < last <= end]
             # Some templates end a call with nothing but the token that opens the tool's reply.
             is_open = not any(map(is_special, inside[-1:])) and is_special(next_token(end))
-        elif any(str(turns[index].get(key, "")).strip() for key in ("content", *REASONING)):
+        elif any(str(turns[index].get(key, "")).strip() for key in SAID):
             start, end = text_span(turns, index, text, render)
+            start = answer_start(turns, index, text, render, start)
             inside = [at for at, (first, last) in enumerate(spans) if first < end and last > start]
             is_open = (after := next_token(end)) is not None and ids[after] in added
         else:
@@ -99,7 +126,7 @@ def encode_chat(
 def text_span(turns: list[Turn], index: int, text: str, render: Render) -> tuple[int, int]:
     # Few templates mark their answers, and some write a turn differently when it is the last. So one answer is
     # swapped for a marker in the whole conversation, and the answer is what differs.
-    bare = {key: value for key, value in turns[index].items() if key not in REASONING} | {"content": MARKER}
+    bare = without(turns[index], SAID) | {"content": MARKER}
     before, marker, after = render([*turns[:index], bare, *turns[index + 1 :]]).partition(MARKER)
     if not marker:
         raise BadRow(f"the chat template leaves out turn {index + 1}. Remove it, or use another model.")
@@ -113,14 +140,31 @@ def call_span(turns: list[Turn], index: int, text: str, render: Render) -> tuple
     """
 
     def agreement(short: list[Turn], anchor: int) -> int:
-        # Comparing from a nearby turn on passes over what the template changes further up.
         other = render(short)
-        here = shared_start(text, render(marked(turns, anchor))) if anchor >= 0 else 0
-        there = shared_start(other, render(marked(short, anchor))) if anchor >= 0 else 0
+        here, there = place_of(anchor, turns, text, render), place_of(anchor, short, other, render)
         return here + shared_start(text[here:], other[there:])
 
     plain = Turn(role="assistant", content=MARKER)
     return agreement([*turns[:index], plain], index - 1), agreement(turns[: index + 1], index)
+
+
+def answer_start(turns: list[Turn], index: int, text: str, render: Render, start: int) -> int:
+    """The model writes all that follows the generation prompt, such as Qwen3's `<think>`, so that is learnt too."""
+    if not (isinstance(render, Template) and index and turns[index]["role"] == "assistant"):
+        return start
+    with suppress(BadRow):  # a template may refuse the shorter conversation
+        before, prompting = turns[:index], partial(render, add_generation_prompt=True)
+        prompt = prompting(before)
+        if prompt != text[:start] and prompt != render(before, add_generation_prompt=False):
+            here, there = place_of(index - 1, turns, text, render), place_of(index - 1, before, prompt, prompting)
+            if text.startswith(prompt[there:], here):
+                return min(start, here + len(prompt) - there)
+    return start
+
+
+def place_of(index: int, turns: list[Turn], text: str, render: Render) -> int:
+    """Where a turn is in the text. Comparing from there on passes over what the template changes further up."""
+    return shared_start(text, render(marked(turns, index))) if index >= 0 else 0
 
 
 def marked(turns: list[Turn], index: int) -> list[Turn]:

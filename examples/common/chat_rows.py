@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import replace
+from functools import cached_property
 from itertools import islice
 
 from datasets import Dataset, Features, Value
@@ -13,15 +14,26 @@ from .arguments import logger
 from .cells import is_blank, restored
 from .chat import Template
 from .data import NUMBER, BadRow
-from .formats import ASKED, IMPLIED_PAIRS, Format, recognise
-from .read_row import Example, read_row
-from .turns import is_transcript, read_turns
+from .formats import IMPLIED_PAIRS, Format, recognise
+from .read_file import folded
+from .read_row import Example, is_framed, read_row
+from .turns import is_transcript, is_written_turns, read_turns
 
 NOTES, DROPPED = "__notes__", "__dropped__"
+ZERO = ("0", "0.0")
 
 
 class Dropped(Exception):
     """Raised by a conversion for a row that has nothing to learn. Its text is the note under which it is counted."""
+
+
+def spelt(label: object) -> str:
+    """The same for a JSON value and for a table's cell."""
+    return str(label).strip().lower()
+
+
+def may_be_prompt(cell: object) -> bool:
+    return isinstance(cell, str | list | dict) and any(map(str.isalpha, str(cell)))
 
 
 class ChatRows:
@@ -47,15 +59,29 @@ class ChatRows:
         if not (found := recognise(formats, self.present, self.ends_with_answer)):
             raise SystemExit(f"The {split} data has the columns {self.present} and lacks {lacking}")
         self.format, self.columns = found
-        self.verbatim = self.format.verbatim and not self.columns.keys() & (ASKED.keys() - {"tools", "options"})
+        # Of two names for an optional part, one that has only nulls gives way.
+        needed = [self.columns[part] for part in self.format.needs]
+        filled = [name for name in self.present if name in needed or rows.data[name].null_count < len(rows.data)]
+        self.columns |= self.format.columns(filled)
+        parts = (self.parts(self.cells(index)) for index in range(len(rows)))
+        self.first = next((each for each in parts if not self.is_empty(each)), {})
+        self.verbatim = self.format.verbatim and not is_framed(self.first)
         # Whole conversations in one string name their speakers, so they are turns to a chat model.
-        spoken = self.format is IMPLIED_PAIRS and is_transcript(str(self.cells(0)[self.columns["answer"]]))
-        templated = prefer_template and bool(tokenizer.chat_template) and (spoken or not self.verbatim)
-        self.as_turns = chat_prompt or templated
+        self.implied = self.format.needs == IMPLIED_PAIRS.needs
+        spoken = self.implied and is_transcript(str(self.first.get("answer")))
+        templated = prefer_template and bool(tokenizer.chat_template)
+        self.always_turns = chat_prompt or (templated and spoken)
+        self.as_turns = self.always_turns or (templated and not self.verbatim)
 
     def cells(self, index: int) -> dict[str, object]:
         [row] = self.raw[index].to_pylist()
         return {name: restored(cell, self.rows.features[name]) for name, cell in row.items()}
+
+    def parts(self, cells: dict[str, object]) -> dict[str, object]:
+        return {part: cells[column] for part, column in self.columns.items()}
+
+    def is_empty(self, parts: dict[str, object]) -> bool:
+        return all(is_blank(parts[part]) for part in self.format.needs)
 
     def ends_with_answer(self, column: str) -> bool:
         with suppress(BadRow, IndexError):
@@ -63,14 +89,58 @@ class ChatRows:
         return False
 
     def example(self, cells: dict[str, object]) -> Example:
-        if all(is_blank(cells[self.columns[part]]) for part in self.format.needs):
+        parts = self.parts(cells)
+        if self.is_empty(parts):
             filled = [name for name in self.present if not is_blank(cells[name])]
             if other := recognise(self.formats, filled, lambda _: True):
                 formats = f"its format is {other[0].title}, and that of others is {self.format.title}"
                 raise BadRow(f"{formats}. Give all rows the same format.")
             raise Dropped("blank rows dropped")
-        parts = {part: cells[column] for part, column in self.columns.items()}
-        return read_row(parts, verbatim=self.verbatim, as_turns=self.as_turns)
+        self.check_label(parts.get("label"))
+        self.check_framing(parts)
+        if self.implied:
+            self.check_no_other_prompt(cells)
+        return read_row(parts, verbatim=self.format.verbatim, as_turns=self.as_turns)
+
+    def check_label(self, label: object) -> None:
+        """In KTO's data, it marks answers to avoid. In other data, a column of that name may be a class."""
+        if (label := spelt(label)) not in ("false", *ZERO):
+            return
+        name = self.columns["label"]
+        is_kto = self.format.verbatim or "turns" in self.columns or folded(name) == "kto_tag"
+        if label == "false" and is_kto:
+            raise Dropped(f"dropped with a false `{name}`")
+        if label == "false" or (is_kto and self.has_two_labels):
+            raise BadRow(
+                f"`{name}` is {label}, which may mark an answer to avoid. "
+                "If it does, remove such rows. If it does not, rename the column."
+            )
+
+    @cached_property
+    def has_two_labels(self) -> bool:
+        labels = (spelt(restored(label, None)) for label in self.raw[self.columns["label"]].to_pylist())
+        return all(label in (*ZERO, "1", "1.0", "none", "") for label in labels)
+
+    def check_framing(self, parts: dict[str, object]) -> None:
+        """A model should not see some prompts bare and others under headings or in the template."""
+        differs = self.format.verbatim and not self.always_turns and is_framed(parts) != is_framed(self.first)
+        if differs and not read_row(parts, verbatim=True, as_turns=False).is_chat:
+            raise BadRow(
+                "of this row and the first, only one has a system prompt, an input or a history, so their text would "
+                "be written in two ways. Pass --chat_prompt, or give the prompt in a column `question`."
+            )
+
+    def check_no_other_prompt(self, cells: dict[str, object]) -> None:
+        """Two answers often begin with the same words, which would pass for their prompt."""
+        chosen = cells[self.columns["answer"]]
+        if not isinstance(chosen, str) or is_transcript(chosen) or is_written_turns(chosen):
+            return
+        unused = (name for name in self.present if name not in self.columns.values())
+        if others := [name for name in unused if may_be_prompt(cells[name])]:
+            raise BadRow(
+                f"no column is known as the prompt, and it may be in one of {others}. Rename that one to `question`, "
+                "or remove them if `chosen` and `rejected` begin with the prompt."
+            )
 
     def examples(self) -> Iterator[Example]:
         """For a look ahead. It passes over the rows that `convert` will drop or refuse."""
@@ -120,6 +190,8 @@ class ChatRows:
 
     def report(self, unread: tuple[str, ...] = ()) -> None:
         """`unread` names parts of the format that the script has no use for."""
+        if spelt(self.first.get("label")) not in ("true", "false"):
+            unread += ("label",)
         used = [column for part, column in self.columns.items() if part not in unread]
         logger.info("%s: the format is %s, in the columns %s.", self.split, self.format.title, used)
         if self.verbatim and self.tokenizer.chat_template and not any(e.is_chat for e in islice(self.examples(), 1)):

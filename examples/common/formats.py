@@ -13,6 +13,8 @@ CHAT = {
     "options": ("chat_template_kwargs",),
 }
 ASKED = {"context": ("input", "context"), "history": ("history",), **CHAT}
+RATED = {"label": ("kto_tag", "label")}  # in KTO's data, false marks an answer to avoid
+CONVERSATIONS = ("messages", "conversations")
 TITLES = {
     ("instruction", "output"): "Alpaca",
     ("instruction", "response"): "Dolly",
@@ -43,7 +45,8 @@ class Format:
 
 def exchange(question: str, answer: str) -> Format:
     title = TITLES.get((question, answer), f"{question} and {answer}")
-    return Format(title, {"prompt": question, "answer": answer}, ASKED, (question, answer) == ("prompt", "completion"))
+    verbatim = (question, answer) == ("prompt", "completion")
+    return Format(title, {"prompt": question, "answer": answer}, ASKED | RATED, verbatim)
 
 
 def plain_text(column: str) -> Format:
@@ -55,11 +58,12 @@ def pairs_after(prompt: str) -> Format:
     return Format("preference pairs", needs, ASKED, verbatim=prompt == "prompt")
 
 
-MESSAGES = Format("OpenAI messages", {"turns": "messages"}, CHAT)
-SHAREGPT = Format("ShareGPT", {"turns": "conversations"}, CHAT)
+MESSAGES = Format("OpenAI messages", {"turns": "messages"}, CHAT | RATED)
+SHAREGPT = Format("ShareGPT", {"turns": "conversations"}, CHAT | RATED)
 EXCHANGES = [exchange(question, answer) for question in QUESTIONS for answer in ANSWERS]
 IMPLIED_PAIRS = Format("preference pairs, prompt implied", {"answer": "chosen", "rejected": "rejected"}, CHAT, True)
-PAIRS = [*map(pairs_after, ("prompt", "conversations", "messages", "instruction", "question", "input")), IMPLIED_PAIRS]
+PAIR_PROMPTS = ("prompt", "conversations", "messages", "instruction", "question", "query", "input")
+PAIRS = [*map(pairs_after, PAIR_PROMPTS), IMPLIED_PAIRS]
 ANSWERED = [MESSAGES, SHAREGPT, *PAIRS, *EXCHANGES]
 UNANSWERED = [Format("prompts", {"prompt": name}, ASKED, verbatim=name == "prompt") for name in QUESTIONS]
 

@@ -30,11 +30,9 @@ def mark_answers(example: Example, tokenizer: PreTrainedTokenizerBase) -> Marked
 
 def mark_after_prompt(example: Example, tokenizer: PreTrainedTokenizerBase) -> Marked:
     """The template writes the prompt alone, as it does for generation, and the answer's text follows."""
-    template = Template(tokenizer, example.tools, example.options)
+    template = Template(tokenizer, example.tools, example.options | {"add_generation_prompt": True})
     earlier = [index for index in example.learnt_turns() if index < len(example.prompt)]
-    ids, learnt = encode_chat(
-        example.prompt, tokenizer, lambda turns: template(turns, add_generation_prompt=True), earlier
-    )
+    ids, learnt = encode_chat(example.prompt, tokenizer, template, earlier)
     said = ended(example.answer[0]["content"], tokenizer)
     return ids + said, learnt + [True] * len(said)
 

@@ -6,7 +6,16 @@ from dataclasses import dataclass, field, replace
 from .cells import is_blank
 from .chat import shared_start
 from .data import BadRow
-from .turns import Turn, from_json, is_transcript, is_written_turns, read_tools, read_turns, transcript_turns
+from .turns import (
+    WRITTEN_CALLS,
+    Turn,
+    from_json,
+    is_transcript,
+    is_written_turns,
+    read_tools,
+    read_turns,
+    transcript_turns,
+)
 
 Said = str | list[Turn]
 
@@ -47,6 +56,11 @@ def instruction_prompt(instruction: str, context: str = "") -> str:
     return f"### Instruction:\n{instruction}\n\n{input_section}### Response:\n"
 
 
+def is_framed(cells: dict[str, object]) -> bool:
+    """Whether the prompt comes with parts that text used as it stands has no place for."""
+    return any(not is_blank(cell) and cell != "[]" for cell in map(cells.get, ("system", "context", "history")))
+
+
 def read_row(cells: dict[str, object], *, verbatim: bool, as_turns: bool) -> Example:
     """`cells` has a value for each part of the format. Text becomes turns if `as_turns`, or beside other turns."""
     if "text" in cells:
@@ -71,14 +85,28 @@ def read_row(cells: dict[str, object], *, verbatim: bool, as_turns: bool) -> Exa
         for question, reply in reversed(read_history(cells.get("history"))):
             asked[:0] = [Turn(role="user", content=question), Turn(role="assistant", content=reply, weight=1)]
         example = Example(asked, answer_turns(answer, prompt), answer_turns(rejected, prompt))
-        return with_setting(example, cells)
-    if verbatim:
+        return with_setting(with_open_prompt(example) if "rejected" in cells else example, cells)
+    if verbatim and not is_framed(cells):
         return Example(prompt, answer, rejected)
     exchanges = [(instruction_prompt(question), reply) for question, reply in read_history(cells.get("history"))]
     exchanges.append((instruction_prompt(prompt, text_of(cells.get("context"))), answer))
     if not is_blank(cells.get("system")):
         exchanges[0] = (f"{text_of(cells['system'])}\n\n{exchanges[0][0]}", exchanges[0][1])
     return Example(*exchanges[-1], rejected, history=exchanges[:-1])
+
+
+def with_open_prompt(pair: Example) -> Example:
+    """The prompt's column may hold the whole conversation, with one of the two answers at its end."""
+    if not (pair.prompt and pair.prompt[-1]["role"] == "assistant"):
+        return pair
+
+    def gist(turns: list[Turn]) -> list[tuple[str, list[str], object, object]]:
+        return [(t["role"], t["content"].split(), t.get("tool_calls"), t.get(WRITTEN_CALLS)) for t in turns]
+
+    for answer in filter(None, (pair.answer, pair.rejected)):
+        if gist(pair.prompt[-len(answer) :]) == gist(answer):
+            return replace(pair, prompt=pair.prompt[: -len(answer)])
+    raise BadRow("the prompt ends with an answer that is neither `chosen` nor `rejected`. Remove that turn.")
 
 
 def text_of(cell: object) -> str:
@@ -95,7 +123,8 @@ def said(cell: object, may_be_spelt: bool) -> Said:
 def says_nothing(part: Said) -> bool:
     if isinstance(part, str):
         return is_blank(part)
-    return all(is_blank(turn["content"]) and "tool_calls" not in turn for turn in part if turn["role"] != "system")
+    spoken = (turn for turn in part if turn["role"] != "system")
+    return all(is_blank(turn["content"]) and not turn.keys() & {"tool_calls", WRITTEN_CALLS} for turn in spoken)
 
 
 def is_whole(answer: Said) -> bool:

@@ -5,10 +5,21 @@ from transformers import PreTrainedTokenizerBase
 
 from .cells import is_blank
 from .chat_rows import Dropped
-from .data import BadRow
-from .formats import ANSWERED, UNANSWERED
+from .data import BadRow, find_column
+from .formats import ANSWERED, ASKED, CHAT, CONVERSATIONS, QUESTIONS, UNANSWERED, Format
 from .read_row import Example, Said, says_nothing
 from .trl_rows import Cells, to_trl, trl_reader
+
+# What the reward compares with. A `response` or a last turn beside one of these is only an attempt at it.
+TRUTHS = ("answer", "ground_truth")
+
+
+def checked(prompt: str, truth: str) -> Format:
+    is_turns = prompt in CONVERSATIONS  # `verbatim` lets a table's cell spell them out
+    return Format(f"{prompt} and {truth}", {"prompt": prompt, "answer": truth}, CHAT if is_turns else ASKED, is_turns)
+
+
+CHECKED = [checked(prompt, truth) for truth in TRUTHS for prompt in (*CONVERSATIONS, *QUESTIONS)]
 
 
 def prompt_rows(
@@ -16,12 +27,19 @@ def prompt_rows(
 ) -> Dataset:
     """The columns `prompt` and `answer`. The row's answer is for a reward function, and the model never sees it."""
     # TRL has one list of tools and one set of template options for all rows.
-    formats = [each.without("tools", "options") for each in (*ANSWERED, *UNANSWERED)]
+    known = [*CHECKED, *ANSWERED] if needs_answer else [each.without("label") for each in ANSWERED]
+    formats = [each.without("tools", "options") for each in (*known, *UNANSWERED)]
     reader = trl_reader(rows, split, formats, tokenizer, chat_prompt, "a prompt or a conversation. Rename yours.")
+    truths = [name for truth in TRUTHS if (name := find_column(rows, truth, required=False))]
+    if needs_answer and truths and reader.columns.get("answer") not in truths:
+        raise SystemExit(f"The {split} data has `{truths[0]}` and no column for its prompt. Add a `question`.")
+    may_be_answered = reader.format.needs.get("prompt") in CONVERSATIONS
     reader.report(unread=("rejected",) if needs_answer or "prompt" not in reader.columns else ("answer", "rejected"))
 
     def change(example: Example) -> Cells:
         prompt, answer = prompt_and_answer(example, tokenizer.eos_token)
+        if may_be_answered and example.is_chat and prompt and prompt[-1]["role"] == "assistant":
+            prompt = prompt[:-1]
         if says_nothing(prompt):
             raise Dropped("dropped with a blank prompt")
         if needs_answer and is_blank(answer):

@@ -17,6 +17,9 @@ ROLES = {role: role for role in ("system", "developer", "user", "assistant", "to
 }
 KEYS = {"from": "role", "value": "content"}
 WEIGHTS = ("weight", "train", "training", "loss")  # OpenAI's name, and those of Axolotl and ms-swift
+# OLMo 3 has its calls and tools as text in a turn, in a syntax of its own. They go to the template as they are.
+WRITTEN_CALLS, WRITTEN_TOOLS = "function_calls", "functions"
+TOOL_KEYS = ("tool_calls", "function_call", WRITTEN_CALLS, WRITTEN_TOOLS)
 NAMED_ROLE = re.compile(r"""["'](role|from)["']\s*:\s*["'](user|human|assistant|gpt)["']""")
 SPEAKER = re.compile(r"(?:\A\s*|\n\n)(Human|Assistant):")
 
@@ -64,7 +67,7 @@ def read_turn(given: object) -> Turn:
     # Templates test for a key's presence, so keys without a value go.
     items = given.items() if isinstance(given, dict) else ()
     named = {key.strip().lower(): value for key, value in items if value not in (None, [])}
-    turn = {KEYS.get(key, key): value for key, value in named.items()}
+    turn = {KEYS.get(key, key): value for key, value in named.items() if not (key in TOOL_KEYS and is_blank(value))}
     if not isinstance(turn.get("role"), str):
         raise BadRow(
             f"{given!r:.80} is neither text nor a turn. A turn has `role` and `content`, or `from` and `value`."
@@ -75,14 +78,16 @@ def read_turn(given: object) -> Turn:
     if role == "function_call" and "content" in turn:
         turn["tool_calls"] = turn.pop("content")
     elif "function_call" in turn:
+        if "tool_calls" in turn:
+            raise BadRow("a turn has both `function_call` and `tool_calls`. Put all its calls in `tool_calls`.")
         turn["tool_calls"] = turn.pop("function_call")
     if not is_blank(calls := turn.pop("tool_calls", None)):
         calls = from_json(calls, "a tool call")
         turn["tool_calls"] = [read_call(call) for call in (calls if isinstance(calls, list) else [calls])]
-    if not turn.keys() & {"content", "tool_calls", "reasoning_content"}:
+    if not turn.keys() & {"content", "tool_calls", "reasoning_content", WRITTEN_CALLS, WRITTEN_TOOLS}:
         raise BadRow(f"the turn {given!r:.80} has no `content`. Give it one, or remove it.")
     for weight in [turn.pop(key) for key in WEIGHTS if key in turn]:
-        if weight not in (0, 1):
+        if weight not in (0, 1, "0", "1"):
             raise BadRow(f"a turn has the weight {weight!r}. Give 1 to learn it, or 0 to leave it out of the loss.")
         turn["weight"] = int(weight)
     return cast(Turn, turn | {"role": ROLES[role], "content": read_content(turn.get("content", ""), ROLES[role])})

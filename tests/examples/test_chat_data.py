@@ -10,7 +10,7 @@ from common.causal_lm import CausalDataArguments, tokenize
 from common.read_file import read_file
 from datasets import Dataset, Features, Json
 
-from .chats import ASK, CALLING, CALLING_MARKED, TEMPLATE, TOOL, WEIGHTED, chat_tokenizer, marked, says, user
+from .chats import ASK, CALL, CALLING, CALLING_MARKED, TEMPLATE, TOOL, WEIGHTED, chat_tokenizer, marked, says, user
 from .launch import EXAMPLES, write_rows
 
 pytestmark = pytest.mark.host
@@ -45,6 +45,8 @@ FORMATS = {
     "Alpaca": (ALPACA, f"S\n\n{asked('Q0')}⟦A0</s>⟧{asked('Q')}⟦A</s>⟧"),
     "Dolly": ({"instruction": "Q", "context": "C", "response": "A"}, f"{asked('Q', 'C')}⟦A</s>⟧"),
     "prompt and completion": ({"prompt": "Q:", "completion": " A"}, "Q:⟦ A</s>⟧"),
+    "blank optional columns": ({"prompt": "Q:", "completion": " A", "system": None, "input": ""}, "Q:⟦ A</s>⟧"),
+    "a null input": ({"question": "Q", "input": None, "context": "C", "answer": "A"}, f"{asked('Q', 'C')}⟦A</s>⟧"),
     "question and answer": ({"Question": "Q", "Answer": 3}, f"{asked('Q')}⟦3</s>⟧"),
     "no tools": ({"instruction": "Q", "output": "A", "tools": "[]"}, f"{asked('Q')}⟦A</s>⟧"),
     "JSON as an answer": (
@@ -56,6 +58,10 @@ FORMATS = {
         "<user>Q</s><assistant>A0</s><user>Q</s><assistant>⟦A</s>⟧",
     ),
     "weights": ({"messages": WEIGHTED}, "<user>Q</s><assistant>Wrong</s><user>Q</s><assistant>⟦Right</s>⟧"),
+    "a weight as text": (
+        {"messages": [ASK, says("A", weight="0"), says("B", weight="1")]},
+        "<user>Q</s><assistant>A</s><assistant>⟦B</s>⟧",
+    ),
     "reasoning and parts": (
         {"messages": [user(PARTS), says("A", reasoning_content="R")]},
         "<user>Q?</s><assistant>⟦(R)A</s>⟧",
@@ -154,6 +160,54 @@ def test_what_the_template_leaves_out_is_counted(learn, tokenizer, caplog):
         assert f"the chat template leaves out {part} in 2 rows" in caplog.text
     with pytest.raises(SystemExit, match="row 1: the chat template leaves out the tool call of turn 2"):
         learn(CALLING)
+
+
+def test_bare_and_framed_prompts_do_not_mix(learn):
+    rows = [{"prompt": "Q", "completion": "A", "system": system} for system in (None, "S")]
+    with pytest.raises(SystemExit, match=r"row 2: .* two ways\. Pass --chat_prompt"):
+        learn(*rows)
+    assert learn(*rows, chat_prompt=True)[1] == "<system>S</s><user>Q</s><assistant>⟦A</s>⟧"
+
+
+def test_calls_that_are_text_need_a_template_that_writes_them(learn, tokenizer):
+    row = {"messages": [ASK, says(None, function_calls="f(x=1)")]}
+    with pytest.raises(SystemExit, match="row 1: the chat template leaves out the `function_calls` of turn 2"):
+        learn(row)
+    tokenizer.chat_template = TEMPLATE.replace("{{ turn.content }}", "{{ turn.content }}{{ turn.function_calls }}")
+    assert learn(row) == ["<user>Q</s><assistant>⟦f(x=1)</s>⟧"]
+
+
+def test_keys_that_the_template_ignores_are_counted(learn, caplog):
+    turns = [ASK | {"functions": "[f]"}, says("", tool_calls=[CALL], function_call="", mask=0)]
+    assert "⟦!f" in learn({"messages": turns})[0]
+    assert "leaves out tools in 1 rows" in caplog.text
+    assert "leaves out the key `mask` of a turn in 1 rows" in caplog.text
+
+
+def test_all_after_the_generation_prompt_is_learnt(learn, tokenizer, caplog):
+    # As in Qwen3, only the last answer has its reasoning, and always has the tags.
+    tokenizer.chat_template = TEMPLATE.replace(
+        "{{ turn.content }}",
+        "{% set parts = turn.content.removeprefix('<think>').rpartition('</think>') %}"
+        "{% if loop.last and turn.role == 'assistant' %}<think>{{ parts[0] }}</think>{% endif %}{{ parts[2] }}",
+    )
+    turns = [ASK, says("<think>Early</think>A"), ASK, says("<think>Late</think>B")]
+    expected = "<user>Q</s><assistant>⟦A</s>⟧<user>Q</s><assistant>⟦<think>Late</think>B</s>⟧"
+    assert learn({"messages": turns}) == [expected]
+    assert "leaves out reasoning in 1 rows" in caplog.text
+
+
+def test_an_answer_to_avoid_is_not_learnt(learn, caplog):
+    def rated(*labels):
+        return [{"prompt": "Q", "completion": str(at), "label": label} for at, label in enumerate(labels)]
+
+    with caplog.at_level(logging.INFO, "examples"):
+        assert learn(*rated(False, True, "FALSE")) == ["Q⟦1</s>⟧"]
+    assert "2 dropped with a false `label`" in caplog.text
+    assert len(learn(*rated(0, 1, 2))) == 3
+    for unclear in (rated(1, 0), [ALPACA, ALPACA | {"label": False}]):
+        with pytest.raises(SystemExit, match=r"row 2: `label` is .* remove such rows"):
+            learn(*unclear)
 
 
 GOOD = {"messages": [ASK, says("A")]}

@@ -131,6 +131,9 @@ TURNS = [ASK], [says("A")], [says("B")]
 PAIRS = {
     "text": ({"prompt": "Q:", "chosen": " A", "rejected": " B"}, ("Q:", " A", " B")),
     "text with the prompt implied": ({"chosen": "It is blue", "rejected": "It is black"}, ("It is", " blue", " black")),
+    "a null system prompt": ({"prompt": "Q:", "chosen": "A", "rejected": "B", "system": None}, ("Q:", "A", "B")),
+    "a query": ({"query": "Q", "chosen": "A", "rejected": "B"}, TURNS),
+    "a conversation with the answer": (PAIR | {"messages": [ASK, says("A")]}, TURNS),
     "Orca": (PAIR | {"system": "S"}, ([SYSTEM, ASK], *TURNS[1:])),
     "turns": ({"prompt": [ASK], "chosen": [says("A")], "rejected": [says("B")]}, TURNS),
     "turns as JSON text": ({"chosen": json.dumps([ASK, says("A")]), "rejected": json.dumps([ASK, says("B")])}, TURNS),
@@ -185,6 +188,7 @@ def test_pairs_with_no_preference_are_counted(read, caplog):
         ({"rejected": "B"}, "is text, and the other is turns"),
         ({"rejected": [ASK, says("B", weight=0)]}, "answers are scored whole"),
         ({"chosen": "A", "rejected": "B"}, "one is a conversation and one is text"),
+        ({"prompt": [ASK, says("C")], "chosen": "A", "rejected": "B"}, "neither `chosen` nor `rejected`"),
         ({"prompt": "", "chosen": says("A"), "rejected": says("B")}, "the prompt is blank"),
     ],
 )
@@ -192,6 +196,11 @@ def test_a_bad_pair_is_refused_with_its_number(read, change, message):
     good = PAIRS["UltraFeedback"][0]
     with pytest.raises(SystemExit, match=f"row 2: .*{message}"):
         read(pair_rows, good, good | change)
+
+
+def test_shared_words_do_not_replace_a_prompt_in_an_unknown_column(read):
+    with pytest.raises(SystemExit, match=r"row 1: .* one of \['context'\]\. Rename"):
+        read(pair_rows, {"context": [ASK], "score": 2, "chosen": "It is A", "rejected": "It is B"})
 
 
 def test_dpo_shows_what_it_scores(trainer_of, caplog):
@@ -233,6 +242,18 @@ def test_dpo_raises_the_margin(flags_for, tmp_path, flags):
 )
 def test_the_answer_stays_out_of_the_prompt(read, row, prompt, answer):
     assert read(prompt_rows, row, needs_answer=False) == [{"prompt": prompt, "answer": answer}]
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"question": "Q", "response": "A guess", "answer": 3},
+        {"messages": [ASK], "answer": 3},
+        {"messages": [ASK, says("A guess")], "ground_truth": 3},
+    ],
+)
+def test_the_reward_gets_the_true_answer(read, row):
+    assert read(prompt_rows, row, needs_answer=True) == [{"prompt": [ASK], "answer": "3"}]
 
 
 @pytest.mark.parametrize(
