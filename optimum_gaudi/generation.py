@@ -48,9 +48,11 @@ class Generation:
         with bypassing_intercepts(), self.fp8.switched(False) if self.fp8 else nullcontext():
             yield
 
-    def weights_fit(self) -> bool:
-        """Whether every rank can hold them whole, and leave as much again for the cache. All ranks must ask."""
+    def gathers(self) -> bool:
+        """Whether every rank can hold the weights whole, and leave as much again for the cache. All must ask."""
         layout = self.shortcuts.layout
+        if not (layout.shards_weights and self.may_gather):
+            return False
         memory = layout.device.memory()
         fits = 2 * layout.gathered_bytes(self.shortcuts.model) <= memory.total - memory.in_use
         if not (fits := all(ranks.all_gather_json("generating", fits))):
@@ -64,9 +66,8 @@ class Generation:
         if self._inside:
             return stock(*positional, **keywords)
         layout, added = self.shortcuts.layout, 0
-        gathers = layout.shards_weights and self.may_gather and self.weights_fit()
         with override(self, "_inside", True), self.plainly(), ExitStack() as stack:
-            if gathers:
+            if self.gathers():
                 stack.enter_context(layout.keeping_gathered(self.shortcuts.model))
             if self.shortcuts.padder and self.shortcuts.inner is not None:
                 try:

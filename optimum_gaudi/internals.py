@@ -30,7 +30,7 @@ TESTED = {
     "accelerate": ">=1.15.0,<=1.16.0",
     "torch": ">=2.9,<=2.13.0",
     "deepspeed": "<=0.20.3",
-    "trl": ">=1.15.0,<=1.20.0",
+    "trl": ">=1.16.0,<=1.20.0",
 }
 
 _HOOKS = "_forward_pre_hooks _forward_hooks _backward_pre_hooks _backward_hooks"
@@ -288,7 +288,7 @@ def is_zero3_parameter(weight: torch.Tensor) -> bool:
 
 @contextmanager
 def in_use_under_zero3(weights: list[torch.Tensor]) -> Iterator[None]:
-    """ZeRO-3 frees a weight once no module uses it, so this poses as one that does."""
+    """ZeRO-3 frees a weight once no module uses it, so this poses as one that does. No other may be using them."""
     users = [vars(weight)["ds_active_sub_modules"] for weight in weights]
     for modules in users:
         modules.add(-1)
@@ -296,7 +296,7 @@ def in_use_under_zero3(weights: list[torch.Tensor]) -> Iterator[None]:
         yield
     finally:
         for modules in users:
-            modules.discard(-1)
+            modules.clear()  # a module that borrows a weight stays listed until its backward pass
 
 
 def forget_zero3_engine(model: nn.Module) -> None:

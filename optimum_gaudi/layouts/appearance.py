@@ -14,6 +14,8 @@ from torch import nn
 from ..messages import warn_rank_zero
 from ..settings.fsdp import FsdpOptions
 
+_SAVE_MODEL = "Call trainer.save_model(folder) on every rank, and load that folder to merge or upload it."
+
 
 class _Shaped(nn.Parameter):
     """Tells Python its whole shape. Its values, and what torch computes from them, are still this rank's piece."""
@@ -58,18 +60,17 @@ def _refuse_copy(layout_name: str, memo: object) -> NoReturn:
     )
 
 
-def refuse_whole_weight_methods(model: nn.Module) -> None:
+def refuse_whole_weight_methods(model: nn.Module, cure: str = _SAVE_MODEL) -> None:
     for method in filter(partial(hasattr, model), ("save_pretrained", "merge_and_unload")):
-        setattr(model, method, partial(_only_with_whole_weights, method, getattr(model, method)))
+        setattr(model, method, partial(_only_with_whole_weights, method, cure, getattr(model, method)))
 
 
 def _only_with_whole_weights(
-    name: str, method: Callable[..., object], *positional: object, **keywords: object
+    name: str, cure: str, method: Callable[..., object], *positional: object, **keywords: object
 ) -> object:
     if keywords.get("state_dict") is None:
         raise RuntimeError(
-            f"{name} cannot work on this model, since each rank holds only a piece of its weights. Call "
-            "trainer.save_model(folder) on every rank, and load that folder to merge or upload it."
+            f"{name} cannot work on this model, since each rank holds only a piece of its weights. {cure}"
         )
     return method(*positional, **keywords)
 

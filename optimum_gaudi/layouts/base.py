@@ -62,6 +62,9 @@ class Layout(ABC):
     def plan(self, model: nn.Module) -> None:
         """Decide how the model is cut across ranks. The weights stay where they are."""
 
+    def allow_reads_of(self, model: nn.Module, layer: nn.Module) -> None:
+        """Called before `distribute`, if a loss reads this layer's weights after the model's forward."""
+
     @abstractmethod
     def distribute(self, model: nn.Module, placeholders: bool, accelerator: Accelerator) -> nn.Module:
         """Put the weights where they belong, and return the root: the model, or the layout's wrapper around it.
@@ -147,7 +150,7 @@ class Layout(ABC):
     # Generation
 
     def gathered_bytes(self, model: nn.Module) -> int:
-        """What the whole weights take during a forward pass."""
+        """What `keeping_gathered` would take."""
         most = 2 if self.settings.mixed_precision == "bf16" else 8
         tensors = unique_tensors(model).items()
         return sum(self.full_shape(name, t).numel() * min(t.element_size(), most) for name, t in tensors)

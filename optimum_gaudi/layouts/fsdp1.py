@@ -1,7 +1,7 @@
 """PyTorch's first FSDP, the one that Intel validates. A rank holds a flat run of each parameter."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 
@@ -56,10 +56,16 @@ class Fsdp1(Fsdp):
     _wrappers: Sequence[FullyShardedDataParallel] = ()
     _root_weights: Sequence[str] = ()  # in its flat tensor
     _root_parts: Sequence[nn.Module] = ()  # optional ones
+    _read_outside: Collection[str] = ()
+
+    def allow_reads_of(self, model: nn.Module, layer: nn.Module) -> None:
+        self._read_outside = {
+            name for name, w in model.named_parameters() if any(w is own for own in layer.parameters())
+        }
 
     def shard(self, model: nn.Module, dtypes: dict[str, torch.dtype]) -> nn.Module:
         device, options, tensors = self.device.torch_device, self.options, unique_tensors(model)
-        whole = self.kept_whole(model) | self._unflattenable(model, dtypes)
+        whole = self.kept_whole(model) | self._unflattenable(model, dtypes) | set(self._read_outside)
         replace_tensors(
             model,
             {
@@ -147,10 +153,10 @@ class Fsdp1(Fsdp):
     @contextmanager
     def keeping_gathered(self, model: nn.Module) -> Iterator[None]:
         with ExitStack() as stack:
-            stack.callback(self.reshard, model)
             for unit in self._wrappers:
                 stack.enter_context(keeping_after_forward(unit))
             yield
+        self.reshard(model)
 
     def reshard(self, model: nn.Module) -> None:
         # Only a backward pass, or leaving this context, puts a unit's parameters back.

@@ -177,11 +177,11 @@ class Zero(Layout):
             )
 
     def gather_with_model(self, model: nn.Module, layer: nn.Module) -> None:
-        """ZeRO-3 would find that out itself, unless a prefetch for an earlier pass has brought them."""
+        """ZeRO-3 would find that out in mid-pass, which fails after a probe or a roll-out has set its plan."""
         import deepspeed
 
         for weight in layer.parameters():
-            if weight.requires_grad and is_zero3_parameter(weight):
+            if is_zero3_parameter(weight):
                 deepspeed.zero.register_external_parameter(model, weight)
 
     def steps_plain_fp32(self, parameters: list[nn.Parameter]) -> bool:
@@ -219,12 +219,14 @@ class Zero(Layout):
             )
         self.used.clear()
 
+    def gathered_bytes(self, model: nn.Module) -> int:
+        return sum(whole_shape(weight).numel() * weight.element_size() for weight in _absent(model))
+
     @contextmanager
     def keeping_gathered(self, model: nn.Module) -> Iterator[None]:
         import deepspeed
 
-        # Those that have values are small enough to stay, or the caller has gathered them.
-        absent: list[torch.Tensor] = [w for w in model.parameters() if is_zero3_parameter(w) and not w.numel()]
+        absent = _absent(model)
         with deepspeed.zero.GatheredParameters(absent), in_use_under_zero3(absent):
             yield
 
@@ -242,3 +244,8 @@ class Zero(Layout):
 
     def full_shape(self, name: str, tensor: torch.Tensor) -> torch.Size:
         return whole_shape(tensor)
+
+
+def _absent(model: nn.Module) -> list[torch.Tensor]:
+    """The other weights are small enough to stay whole, or the caller has gathered them."""
+    return [weight for weight in model.parameters() if is_zero3_parameter(weight) and not weight.numel()]

@@ -55,6 +55,11 @@ def _foreign(owners: tuple[type, ...], names: tuple[str, ...]) -> list[Callable[
     return [vars(owner)[name] for owner in owners for name in names if foreign_origin(vars(owner).get(name))]
 
 
+def step_source(trainer: "GaudiTrainerMixin") -> str:
+    """Of the methods that a script or a library has put into the trainer's steps."""
+    return "\n".join(ast.unparse(_parsed(step)) for step in _foreign(type(trainer).__mro__, _STEPS))
+
+
 def reason_for_equal_rows(trainer: "GaudiTrainerMixin") -> str | None:
     """What would hang or go wrong if the ranks had different numbers of rows."""
     owners = (*type(trainer).__mro__, *dict.fromkeys(map(type, trainer.model.modules())))

@@ -35,7 +35,6 @@ def other_passes(
         if (inner := batches.shortcuts.inner) is not None and training:
             stack.enter_context(after_enabling_checkpointing(inner, partial(runtime.adapt_checkpointing, trainer)))
         for second in runtime.second_models:
-            stack.callback(second.layout.reshard, second.model)
             if second.compiler:
                 waits = training and prepared.compiler is not None and prepared.compiler.waits
                 stack.enter_context(second.compiler.step(waits))
@@ -45,6 +44,8 @@ def other_passes(
             if fp8 and second.in_fp8:
                 stack.enter_context(intercept_forward(second.model, partial(_follow, fp8, lambda: True)))
         yield
+    for second in runtime.second_models:
+        second.layout.reshard(second.model)
 
 
 def _follow(

@@ -118,8 +118,10 @@ class Runtime:
 
         def pipeline(held: Prepared | SecondModel, layout: Layout, name: str, packs: bool) -> BatchPipeline:
             shortcuts = Shortcuts(held.model, held.root, layout, Verdicts(settings, name), reason)
+            if (own_head := library.has_own_head(held.model)) and shortcuts.inner is not None:
+                layout.gather_with_model(held.model, shortcuts.inner.get_output_embeddings())
             if packs:
-                shortcuts.prove_for_training(around, library.has_own_head(held.model))
+                shortcuts.prove_for_training(around, own_head)
             return BatchPipeline(shortcuts, library.waits_for_device)
 
         self.batches = batches = pipeline(prepared, self.layout, "", packs)

@@ -16,7 +16,7 @@ from .. import ranks
 from ..batching.pipeline import BatchPipeline
 from ..internals import intercept_calls, is_zero3_parameter
 from ..layouts import choose_layout
-from ..layouts.appearance import showing_shapes
+from ..layouts.appearance import refuse_whole_weight_methods, showing_shapes
 from ..layouts.base import Layout
 from ..layouts.quantized import keep_packing
 from ..loading.pretrained import claim_placeholders
@@ -24,13 +24,19 @@ from ..messages import warn_rank_zero
 from ..settings import CompileSettings
 from ..structure import has_adapters, unique_tensors
 from .compilation import Compiler
+from .equal_rows import step_source
 from .prepare import Prepared, is_sharded
 
 if TYPE_CHECKING:
     from .mixin import GaudiTrainerMixin
 
 _REFERENCE = re.compile(r"(^|_)ref(erence)?(_|$)")
+_READS_HEAD = re.compile(r"lm_head\.weight|get_output_embeddings\(")  # as a loss without logits does
 _HANDED_OVER, _DISTRIBUTED = "_gaudi_handed_over", "_gaudi_distributed"  # a model's attributes
+_HOW_TO_SAVE = (
+    "Save it before training. To keep it whole, load it with its class's own from_pretrained, and move it with .to() "
+    "instead of accelerator.prepare_model."
+)
 
 
 @dataclass
@@ -122,6 +128,9 @@ def prepare_second(name: str, model: nn.Module, trainer: "GaudiTrainerMixin", tr
     if layout.shards_weights:
         keep_packing(model.requires_grad_(False))
     layout.plan(model)
+    head = model.get_output_embeddings() if isinstance(model, PreTrainedModel) and layout.shards_weights else None
+    if head is not None and _READS_HEAD.search(step_source(trainer)):
+        layout.allow_reads_of(model, head)
     in_fp8 = bool(is_reference and trained.fp8 and trained.fp8.lend_to(model))
     device.share_kernels(model, in_fp8)
     compiles = trained.compiler is not None and bool(trained.compiler.blocks)
@@ -131,6 +140,7 @@ def prepare_second(name: str, model: nn.Module, trainer: "GaudiTrainerMixin", tr
     if layout.shards_weights:
         vars(model)[_DISTRIBUTED] = second
         intercept_calls(model, _outside_inference_mode)
+        refuse_whole_weight_methods(model, _HOW_TO_SAVE)
     _announce(name, layout, first, in_fp8, is_reference and trained.fp8 is not None)
     return second
 

@@ -237,6 +237,9 @@ def distilled(job, teacher_job, way, stock=False):
     with messages() as said, FirstArguments(nn.functional.silu, training=False) as shapes:
         trainer = job.trainer(stock, args=args, trainer_class=compare.mixed(Distiller, stock), teacher=teacher, way=way)
         outcome = compare.outcome(trainer)
+    if held(teacher) < whole:
+        with pytest.raises(RuntimeError, match="Save it before training"):
+            teacher.save_pretrained(args.output_dir)
     return outcome, held(teacher) / whole, " ".join(said), shapes
 
 

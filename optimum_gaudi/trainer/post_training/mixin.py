@@ -13,7 +13,6 @@ from transformers import TrainingArguments
 from ...batching.calls import HostCopies
 from ...batching.shortcuts import Shortcuts
 from ...overrides import override
-from ...structure import pretrained_model
 from .. import upstream
 from ..library import Library
 from ..loaders import Loader
@@ -115,8 +114,8 @@ class TrlMixin(GaudiTrainerMixin):
         generation = runtime.generation(self)
         with generation.plainly(), ExitStack() as stack:
             if not getattr(self, "use_transformers_continuous_batching", False):
-                # `generate` gathers the weights itself, and only if they fit.
                 stack.enter_context(trl.leaving_fsdp1_weights(self))
+            if not generation.gathers():
                 stack.enter_context(upstream.leaving_zero3_weights(self))
             return stock()
 
@@ -126,8 +125,6 @@ class TrlMixin(GaudiTrainerMixin):
         self, max_steps: int, train_dataloader: Loader, resume_from_checkpoint: str | None
     ) -> tuple[nn.Module, Loader]:
         prepared = super()._prepare_for_training(max_steps, train_dataloader, resume_from_checkpoint)
-        if (inner := pretrained_model(self.model)) is not None and has_fused_head(inner):
-            self._gaudi.layout.gather_with_model(self.model, inner.get_output_embeddings())
         sync_by_whole_values(self)
         if resume_from_checkpoint is not None:
             load_state(self, Path(resume_from_checkpoint))

@@ -16,7 +16,7 @@ from ...overrides import override
 if TYPE_CHECKING:
     from datasets import Dataset
 
-LOWEST = "1.15.0"
+LOWEST = "1.16.0"  # the first whose head runs without Triton
 _WITH_REFERENCE = """_get_cache_file_path _metrics _precompute_ref_logps _total_train_tokens _tp_size
     compute_ref_log_probs create_model_from_path prepare_deepspeed"""
 # As `internals.NAMES`.
