@@ -167,6 +167,19 @@ def test_in_fp8_an_unchanged_policy_is_its_reference(job, on_layout, layout, nam
 
 
 @pytest.mark.slow
+@pytest.mark.simulator
+@pytest.mark.parametrize("lora", [False, True])
+@pytest.mark.parametrize("more", [{"torch_compile": None}, {"flash_attention_fp8": True}], ids=str)
+def test_so_is_one_that_is_compiled_or_attends_in_fp8(job, monkeypatch, lora, more):
+    monkeypatch.setenv("HPUSIM_DEVICE_NAME", "GAUDI3")
+    settings = {"fp8": True, "fp8_config": {"interval": 2, "margin": 0}, "learning_rate": 0.0, "max_steps": 5}
+    with messages() as said:
+        log = run(job("llama", lora, config={"initializer_range": 0.3}, bf16=True, **settings | more), "DPO")[0]
+    assert [step["rewards/chosen"] for step in log[:-1]] == [0] * 5
+    assert not any("uncompiled" in message for message in said)
+
+
+@pytest.mark.slow
 def test_so_is_one_with_experts(job):
     log = run(job("mixtral", fp8=True, learning_rate=0.0, router_aux_loss_coef=0.0), "DPO")[0]
     assert [step["rewards/chosen"] for step in log[:-1]] == [0] * 4
