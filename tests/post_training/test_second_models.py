@@ -101,7 +101,7 @@ def test_a_checkpoint_without_that_reference_says_so(job, tmp_path):
 def test_precomputed_log_probabilities(job, on_layout, layout, name, lora):
     planned = job("llama", lora, precompute_ref_log_probs=True, eval_strategy="steps", eval_steps=4)
     # At the first step, rounding decides which of two rewards of 0 is the larger.
-    assert_same(on_layout(layout, run, planned, name), oracle(planned, name), ignored=["accuracies"])
+    assert_same(on_layout(layout, run, planned.but(skip_padding=True), name), oracle(planned, name), ignored=["accuracies"])
 
 
 def evaluated_first(job, name, stock=False):

@@ -66,11 +66,12 @@ class TrlMixin(GaudiTrainerMixin):
     def _precompute_ref_logps(self, dataset: "Dataset", *positional: Any, **keywords: Any) -> "Dataset":
         runtime, accelerator = self._gaudi, self.accelerator
         model, layout = runtime.prepare(self).model, runtime.layout
-        runtime.new_pipelines(self, packs=True)
         early = getattr(self, "ref_model", None) is None and self.model_wrapped is model
         gather = layout.gather_metrics(accelerator, accelerator.gather_for_metrics)
         with ExitStack() as stack:
             stack.enter_context(layout.running_early(model) if early else nullcontext())
+            if runtime.batches is None:
+                runtime.new_pipelines(self, packs=True)
             stack.enter_context(loading_our_way(self))
             stack.enter_context(override(accelerator, "gather_for_metrics", gather))
             stack.enter_context(upstream.around_step(self, "compute_ref_log_probs", self._with_shortcuts))
@@ -113,6 +114,8 @@ class TrlMixin(GaudiTrainerMixin):
             return stock()
         generation = runtime.generation(self)
         with generation.plainly(), ExitStack() as stack:
+            if getattr(self, "use_vllm", False):
+                return stock()
             if not getattr(self, "use_transformers_continuous_batching", False):
                 stack.enter_context(trl.leaving_fsdp1_weights(self))
             if not generation.gathers():
