@@ -99,6 +99,7 @@ class Zero(Layout):
 
     @contextmanager
     def running_early(self, model: nn.Module) -> Iterator[None]:
+        self.device.place(model)
         engine = self._engine_without_optimizer(model) if self.shards_weights else None
         try:
             yield

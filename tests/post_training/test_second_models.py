@@ -13,7 +13,7 @@ from ..support.marks import sim, slow
 from ..support.observe import FirstArguments, messages
 from ..support.runs import values_held
 from ..trainer import compare
-from .runs import assert_resumes_exactly, assert_same, build, numbers, oracle, rows, run, tokenizer
+from .runs import arguments, assert_resumes_exactly, assert_same, build, numbers, oracle, rows, run, tokenizer
 
 SHARDED = ("fsdp1", "fsdp2", "zero3")
 
@@ -101,7 +101,21 @@ def test_a_checkpoint_without_that_reference_says_so(job, tmp_path):
 def test_precomputed_log_probabilities(job, on_layout, layout, name, lora):
     planned = job("llama", lora, precompute_ref_log_probs=True, eval_strategy="steps", eval_steps=4)
     # At the first step, rounding decides which of two rewards of 0 is the larger.
-    assert_same(on_layout(layout, run, planned.but(skip_padding=True), name), oracle(planned, name), ignored=["accuracies"])
+    assert_same(
+        on_layout(layout, run, planned.but(skip_padding=True), name), oracle(planned, name), ignored=["accuracies"]
+    )
+
+
+def precomputed_by_another(job, stock=False):
+    return run(job, "DPO", stock, args=arguments(job, "DPO", stock), ref_model=job.model(stock))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("layout", ["fsdp1", "zero2", "zero3"])
+def test_precomputed_by_a_given_reference(job, on_layout, layout):
+    planned = job("untied", precompute_ref_log_probs=True)
+    expected = compare.one_process(precomputed_by_another, planned)
+    assert_same(on_layout(layout, precomputed_by_another, planned.but(skip_padding=True)), expected, ["accuracies"])
 
 
 def evaluated_first(job, name, stock=False):

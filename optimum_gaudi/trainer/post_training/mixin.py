@@ -66,7 +66,7 @@ class TrlMixin(GaudiTrainerMixin):
     def _precompute_ref_logps(self, dataset: "Dataset", *positional: Any, **keywords: Any) -> "Dataset":
         runtime, accelerator = self._gaudi, self.accelerator
         model, layout = runtime.prepare(self).model, runtime.layout
-        early = getattr(self, "ref_model", None) is None and self.model_wrapped is model
+        early = self.model_wrapped is model
         gather = layout.gather_metrics(accelerator, accelerator.gather_for_metrics)
         with ExitStack() as stack:
             stack.enter_context(layout.running_early(model) if early else nullcontext())
