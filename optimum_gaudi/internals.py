@@ -40,6 +40,7 @@ NAMES = {
     "accelerate.accelerator": "_is_accelerate_prepared",
     "accelerate.data_loader": "_iter_with_no_split _iter_with_split",
     "accelerate.state": "_shared_state",
+    "torch._tensor": "_backward_hooks _post_accumulate_grad_hooks",
     "torch.distributed.distributed_c10d": "_get_default_store _world",
     "torch.distributed.fsdp._common_utils": "_fsdp_flattened _fsdp_wrapped_module",
     "torch.distributed.fsdp._fully_shard._fsdp_param_group": """_all_gather_result _partial_reduce_output
@@ -167,6 +168,11 @@ def hook_tables(module: nn.Module | None) -> list[dict[int, Callable[..., object
     if module is None:
         return [getattr(nn.modules.module, name) for name in _GLOBAL_HOOKS.split()]
     return [vars(module)[name] for name in _HOOKS.split()]
+
+
+def gradient_hooks(weight: torch.Tensor) -> list[Callable[..., object]]:
+    """Those that run in each backward pass."""
+    return [*(weight._backward_hooks or {}).values(), *(weight._post_accumulate_grad_hooks or {}).values()]
 
 
 def tensor_version(tensor: torch.Tensor) -> int:

@@ -26,6 +26,7 @@ from .internals import default_store
 from .messages import logger
 
 T = TypeVar("T")
+A = TypeVar("A")
 
 _FAILURE_GRACE = timedelta(seconds=5)
 _PATIENCE_SECONDS = 30
@@ -33,6 +34,10 @@ _PATIENCE_SECONDS = 30
 
 class RankError(RuntimeError):
     """Another rank failed or made another call; the message says which."""
+
+
+class _OutOfStepError(RankError):
+    pass
 
 
 @dataclass
@@ -105,30 +110,65 @@ def _post_failure(reason: str) -> None:
         _channel.get().store().wait(_post({"failure": reason})[1], _FAILURE_GRACE)
 
 
+def _value_in(raw: bytes, label: str, sender: int) -> object:
+    message = json.loads(raw)
+    if "failure" in message:
+        raise RankError(f"Rank {sender} failed, so rank {rank()} stops too. {message['failure']}")
+    if message["label"] != label:
+        raise _OutOfStepError(
+            f"The ranks are out of step: rank {rank()} is in '{label}', and rank {sender} is in "
+            f"'{message['label']}'. Every rank must make the same calls to the trainer, in the same order."
+        )
+    return message["value"]
+
+
+@contextmanager
+def _in_contact() -> Iterator[None]:
+    try:
+        yield
+    except _OutOfStepError as error:
+        _post_failure(str(error))
+        raise
+    except dist.DistError as error:
+        raise RankError(f"Rank {rank()} lost contact with another rank; see that rank's output. {error}") from error
+
+
 def all_gather_json(label: str, value: T) -> list[T]:
     """Every rank's `value`, in rank order. It must be one that JSON can hold."""
     if world_size() == 1:
         return [value]
-    channel, values = _channel.get(), []
-    try:
+    channel = _channel.get()
+    with _in_contact():
         number, keys = _post({"label": label, "value": value})
-        for other, key in enumerate(keys):
-            message = json.loads(channel.store().get(key))
-            if "failure" in message:
-                raise RankError(f"Rank {other} failed, so rank {rank()} stops too. {message['failure']}")
-            if message["label"] != label:
-                reason = (
-                    f"The ranks are out of step: rank {rank()} is in '{label}', and rank {other} is in "
-                    f"'{message['label']}'. Every rank must make the same calls to the trainer, in the same order."
-                )
-                _post_failure(reason)
-                raise RankError(reason)
-            values.append(message["value"])
+        values = [_value_in(channel.store().get(key), label, other) for other, key in enumerate(keys)]
         # Every rank has posted this round, so all have read the one before.
         channel.store().delete_key(f"{channel.prefix}/{number - 1}/{rank()}")
-    except dist.DistError as error:
-        raise RankError(f"Rank {rank()} lost contact with another rank; see that rank's output. {error}") from error
-    return values
+    return cast(list[T], values)
+
+
+def ask_rank_zero(label: str, question: T, answer: Callable[[list[T]], list[A]]) -> A:
+    """Rank 0 gets all questions, and answers each. So the traffic grows with the ranks, not with their square."""
+    if world_size() == 1:
+        return answer([question])[0]
+    channel = _channel.get()
+    with _in_contact():
+        store, (number, keys) = channel.store(), _post({"label": label, "value": None if rank() == 0 else question})
+        if rank() == 0:
+            try:
+                asked = [_value_in(store.get(key), label, other) for other, key in enumerate(keys) if other]
+                answers = answer([question, *cast(list[T], asked)])
+            except Exception as error:
+                failure = json.dumps({"failure": f"{type(error).__name__}: {error}"})
+                for key in keys:
+                    store.set(f"{key}/answer", failure)
+                raise
+            for key, value in zip(keys, answers, strict=True):
+                store.set(f"{key}/answer", json.dumps({"label": label, "value": value}))
+        _value_in(store.get(keys[0]), label, 0)  # or else it is in another call, and will not answer
+        own = _value_in(store.get(f"{keys[rank()]}/answer"), label, 0)
+        store.delete_key(f"{keys[rank()]}/answer")
+        store.delete_key(f"{channel.prefix}/{number - 1}/{rank()}")
+    return cast(A, own)
 
 
 def broadcast_json(label: str, value: T) -> T:

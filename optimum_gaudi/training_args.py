@@ -88,6 +88,9 @@ class GaudiArgumentsMixin(_Arguments):
     profiling_with_stack: bool = option(False, "Put Python stacks in the traces.")
 
     async_save: bool = option(False, "Write checkpoints while training goes on, from a copy in host memory.")
+    balance_steps: bool | None = switch(
+        "Spread each step's examples evenly over the ranks, in the fewest passes. By default on where known to be safe."
+    )
 
     def __init_subclass__(cls, **kwargs: object) -> None:
         super().__init_subclass__(**kwargs)

@@ -1,5 +1,6 @@
 """Pads a model's inputs to a few shapes, for devices that compile each shape anew, and trims its outputs again."""
 
+from bisect import bisect_right
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -29,6 +30,10 @@ class Buckets:
         automatic = 32 if needed <= 32 else 64 if needed <= 64 else coarse(round_up(needed, 128), bits=4)
         fitting = min((size for size in self.lengths if size >= needed), default=automatic)
         return max(needed, min(fitting, self.longest))
+
+    def below(self, limit: int) -> int:
+        """The longest length that is at most `limit`."""
+        return bisect_right(range(1, limit + 1), limit, key=self.length)
 
 
 class Extent(NamedTuple):

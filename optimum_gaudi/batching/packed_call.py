@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from itertools import chain
 from typing import NamedTuple, cast
 
 import torch
@@ -91,6 +92,29 @@ class Packer:
             needed[range(len(real)), (tokens * torch.arange(real.shape[1])).argmax(1)] = True
         return needed
 
+    def check_modules(self, about_to_train: bool = False) -> bool:
+        """Raises UnsuitableError if they have changed since the probe. Returns whether one drops out."""
+        drops_out = False
+        for module in self.decoder.modules():
+            if type(module) not in self.checked and not self.verdicts.insists("skip_padding"):
+                raise UnsuitableError(f"the model has gained a {type(module).__name__} since training began")
+            drops_out |= isinstance(module, nn.Dropout) and module.p > 0 and (module.training or about_to_train)
+        if drops_out and not self.other_dropout_is_fine:
+            raise UnsuitableError(OTHER_DROPOUT)
+        return drops_out
+
+    def lengths(self, batch: Batch, only_labels: bool) -> list[int]:
+        """The positions that each row takes. Raises UnsuitableError unless the rows can be packed with any others."""
+        real, buckets = batch["attention_mask"].bool(), self.planner.buckets
+        plan, lengths = self.plan(batch, only_labels), [0] * len(real)
+        # Padding that is not on the right is read within a window, which another batch's rows might exceed.
+        windowed = self.limits.window < self.limits.longest and (plan.keeps_padding or not real[:, 0].all())
+        if windowed or (buckets.length(real.shape[1]) if buckets else real.shape[1]) > self.limits.window:
+            raise UnsuitableError(f"rows may be wider than the window of {self.limits.window}")
+        for example in chain(*plan.arrangement.rows):
+            lengths[example.row] = example.length
+        return lengths
+
     @torch.compiler.disable
     def prepare(self, call: Call, copies: HostCopies, only_labels: bool) -> Plan | None:
         """Raises UnsuitableError if this call must stay as it is. None if its code does not allow packing."""
@@ -98,14 +122,8 @@ class Packer:
         code = Code.of(find_foreign(self.model), self.decoder, self.verdicts.insists("shape_buckets"))
         if not self.verdicts.allows("skip_padding", code.in_blocks):
             return None
-        shares = self.shares and not (only_labels or code.on_embedding or code.in_blocks)
-        for module in self.decoder.modules():
-            if type(module) not in self.checked and not self.verdicts.insists("skip_padding"):
-                raise UnsuitableError(f"the model has gained a {type(module).__name__} since training began")
-            if isinstance(module, nn.Dropout) and module.p and module.training:
-                if not self.other_dropout_is_fine:
-                    raise UnsuitableError(OTHER_DROPOUT)
-                shares = False
+        drops_out = self.check_modules()
+        shares = self.shares and not (only_labels or drops_out or code.on_embedding or code.in_blocks)
         tensors = tensors_of(call | {"use_cache": None} if only_labels else call, _INPUTS, _FLAGS)
         for flag in ("output_attentions", "output_router_logits", *(() if only_labels else ("use_cache",))):
             if setting(self.decoder, call, flag):

@@ -1,7 +1,7 @@
 """Plans, on the host, how the positions that a batch needs fit into fewer."""
 
 import heapq
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import reduce
 from itertools import chain
 from typing import NamedTuple
@@ -12,7 +12,7 @@ from torch.autograd.function import FunctionCtx
 from ..tensors import round_up
 from .buckets import Buckets, coarse
 
-_PREFERRED_WIDTH = 512  # short examples share rows of this width, so that most batches differ in rows only
+PREFERRED_WIDTH = 512  # short examples share rows of this width, so that most batches differ in rows only
 
 
 class Example(NamedTuple):
@@ -57,6 +57,17 @@ class Arrangement:
         return [length for row in rows for length in (*row, self.width - sum(row)) if length]
 
 
+class Room(NamedTuple):
+    """The shape of a batch that no arrangement may outgrow, in positions or in attention."""
+
+    rows: int
+    width: int
+    exact: bool = False  # whether it is to be taken even if a smaller one would do, so that shapes stay few
+
+    def holds(self, examples: list[Example]) -> bool:
+        return _spread(sorted(examples, key=lambda example: -example.size), self.rows).width <= self.width
+
+
 @dataclass(frozen=True)
 class Planner:
     """Compares a fixed number of arrangements, each of which takes n log n to make."""
@@ -65,23 +76,39 @@ class Planner:
     attention_width: int  # at this width, attention over a row costs as much as the rest of a position
     buckets: Buckets | None
     row_multiple: int = 1
+    room: Room | None = None  # for a pass that balancing has made, and whose examples it `holds`
 
     def arrange(self, examples: list[Example], most_rows: int, masked: bool) -> Arrangement:
         """`masked` says that some example has padding inside it, or followers."""
         examples = sorted(examples, key=lambda example: -example.size)
         longest = examples[0].size
-        rows = min(self._rows(len(examples)), round_up(most_rows, self.row_multiple))
+        if self.room and self.room.exact and not any(example.followers for example in examples):
+            shared = len(examples) > self.room.rows
+            return Arrangement(_spread(examples, self.room.rows).rows, self.room.width, masked or shared)
+        rows = min(self.rows_for(len(examples)), round_up(most_rows, self.row_multiple))
         alone = [[example] for example in sorted(examples)] + [[] for _ in range(rows - len(examples))]
         options = [Arrangement(alone, self.buckets.length(longest) if self.buckets else longest, masked)]
         if longest <= self.window:
             options += self._bucketed(examples, self.buckets) if self.buckets else self._tight(examples)
+        if self.room and all(map(self._outgrows, options)):
+            tight = _spread(examples, self.room.rows)
+            options = [replace(tight, width=self.buckets.length(tight.width)) if self.buckets else tight]
         return min(options, key=self.cost)
 
+    def _outgrows(self, option: Arrangement) -> bool:
+        if self.room is None:
+            return False
+        most = self.room.rows * self.room.width
+        cost, limit = self.attention_width + option.width, self.attention_width + self.room.width
+        return option.positions > most or option.positions * cost > most * limit
+
     def cost(self, option: Arrangement) -> float:
+        if self._outgrows(option):
+            return float("inf")
         # Causal attention skips half of the square.
         return option.positions * (self.attention_width + option.width * (1 if option.masked else 0.5))
 
-    def _rows(self, needed: int) -> int:
+    def rows_for(self, needed: int) -> int:
         multiples = -(-needed // self.row_multiple)
         return self.row_multiple * (coarse(multiples) if self.buckets else multiples)
 
@@ -89,26 +116,26 @@ class Planner:
         """The narrowest rows need the least attention, and wider ones fill more evenly."""
         most = sum(example.size for example in examples) // examples[0].size
         wanted = (most + 1, most, most - 1, most // 2, most // 4, most // 8 or -(-len(examples) // 2))
-        numbers = {self._rows(max(number, 1)) for number in wanted}
+        numbers = {self.rows_for(max(number, 1)) for number in wanted}
         options = (_spread(examples, number) for number in sorted(numbers))
         return [option for option in options if option.width <= self.window]
 
     def _bucketed(self, examples: list[Example], buckets: Buckets) -> list[Arrangement]:
         total, longest = sum(example.size for example in examples), examples[0].size
-        preferred = min(total // self.row_multiple, _PREFERRED_WIDTH, max(buckets.lengths, default=self.window))
+        preferred = min(total // self.row_multiple, PREFERRED_WIDTH, max(buckets.lengths, default=self.window))
         wide = self._fitted(examples, buckets.length(max(longest, preferred)))
         # With so few rows, one that is half empty is a large share. Half as wide is worth a shape of its own then.
         # Followers bring wider shapes of their own, so they do without this one.
-        if len(wide.rows) < 4 and not wide.shares and longest <= _PREFERRED_WIDTH // 2 < wide.width:
-            narrow = self._fitted(examples, buckets.length(_PREFERRED_WIDTH // 2))
+        if len(wide.rows) < 4 and not wide.shares and longest <= PREFERRED_WIDTH // 2 < wide.width:
+            narrow = self._fitted(examples, buckets.length(PREFERRED_WIDTH // 2))
             return [narrow if narrow.positions <= 0.85 * wide.positions else wide]
         return [wide]
 
     def _fitted(self, examples: list[Example], width: int) -> Arrangement:
         width = min(width, self.window)
-        number = self._rows(-(-sum(example.size for example in examples) // width))
+        number = self.rows_for(-(-sum(example.size for example in examples) // width))
         while (option := _spread(examples, number)).width > width:  # ends by twice the first number
-            number = self._rows(number + 1)
+            number = self.rows_for(number + 1)
         return Arrangement(option.rows, width, masked=True)
 
 

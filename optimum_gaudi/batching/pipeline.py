@@ -1,7 +1,8 @@
 """Decides, for each batch, which shortcuts the code that runs allows, and puts them in place."""
 
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from dataclasses import replace
 
 import torch
 from accelerate.utils import send_to_device
@@ -13,6 +14,7 @@ from .calls import HostCopies, UnsuitableError
 from .chunked_loss import chunked_loss, labelled_positions
 from .known import Code, Foreign, find_foreign
 from .packed_call import Packer
+from .packing import Room
 from .proofs import HIDDEN
 from .reads import PaddingReads
 from .route import Route
@@ -30,6 +32,7 @@ class BatchPipeline:
         self.shortcuts, self.padder, self.verdicts = shortcuts, shortcuts.padder, shortcuts.verdicts
         self.model, self.layout, self.device = shortcuts.model, shortcuts.layout, shortcuts.device
         self.shape: object = None  # what the blocks got last
+        self.positions = 0  # in that, if it was tokens
         self.earlier_verdict: object = None  # what `reads_verdict` gave in the run that this one resumes
         self._readers: list[Foreign] | None = None  # those for which the packer's `reads` holds
 
@@ -46,7 +49,7 @@ class BatchPipeline:
     @contextmanager
     def training(self, given: object, full_rows: int, foreign: list[Foreign]) -> Iterator[object]:
         """Spans a micro-batch's forward and backward pass, and gives the batch on the device."""
-        batch, code = _on_host(given), self.shortcuts.sort(foreign)
+        batch, code = on_host(given), self.shortcuts.sort(foreign)
         chunks = self.shortcuts.may_chunk(code)
         if chunks and (odd := _other_inputs(batch)):
             self.verdicts.refuse("chunked_loss", f"batches hold other inputs than tokens, mask and labels ({odd})")
@@ -74,8 +77,32 @@ class BatchPipeline:
             route = Route(copies, self.verdicts, full_rows, packer, only_labels=chunks)
             stack.enter_context(route.taken(self.padder, padding))
             yield inputs
-        self.shape = route.shape
+        self.shape, self.positions = route.shape, route.positions
         self.check_reads(wait=bool(packer and packer.reads and not packer.reads.confirmed))
+
+    def packed_lengths(self, batches: list[Batch], foreign: list[Foreign], own_head: bool) -> list[list[int]] | None:
+        """Of each batch's rows, if neither the blocks nor the head will compute padding, however the rows are mixed.
+
+        `own_head` says that the trainer's library has a head without logits.
+        """
+        code = self.shortcuts.sort(foreign)
+        packer, chunks = self._packer_for(code), self.shortcuts.may_chunk(code)
+        if packer is None or code.in_blocks or (packer.reads and not packer.reads.cleared):
+            return None
+        reads_logits = any(found.is_label_smoothing or not found.masks_padding for found in foreign)
+        if not chunks and (reads_logits or not own_head):
+            return None
+        try:
+            packer.check_modules(about_to_train=not self.verdicts.second_model)
+            masked = ({"attention_mask": torch.ones_like(batch["input_ids"])} | batch for batch in batches)
+            return [packer.lengths(batch, only_labels=chunks) for batch in masked]
+        except UnsuitableError:
+            return None
+
+    def within(self, room: Room) -> AbstractContextManager[None]:
+        """Goes around `training`, for a batch that balancing has made."""
+        packer = self.shortcuts.packer
+        return override(packer, "planner", replace(packer.planner, room=room)) if packer else nullcontext()
 
     @contextmanager
     def _working_on(self, batch: Batch, inputs: object) -> Iterator[HostCopies]:
@@ -163,7 +190,7 @@ class BatchPipeline:
     @contextmanager
     def evaluating(self, given: object, full_rows: int) -> Iterator[object]:
         """Spans a prediction step, and gives the batch on the device. Every position keeps its output."""
-        batch = _on_host(given)
+        batch = on_host(given)
         padding = self.padder.padding_for(batch, find_foreign(self.model), training=False) if self.padder else None
         inputs = self.layout.to_device(given)
         with (
@@ -173,7 +200,7 @@ class BatchPipeline:
             yield inputs
 
 
-def _on_host(given: object) -> Batch:
+def on_host(given: object) -> Batch:
     """Where it already is, unless accelerate dispatches batches."""
     return send_to_device(dict(given), "cpu") if isinstance(given, Mapping) else {}
 

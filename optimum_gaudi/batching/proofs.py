@@ -1,5 +1,6 @@
 """Checks each shortcut by numbers. A check returns what the shortcut needs, or raises UnprovenError."""
 
+from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass
 
@@ -46,6 +47,7 @@ class PackingRules:
     keeps_padding: bool  # whether a padded position that is kept gets stock's output
     drops_out: bool = False  # whether a training pass draws masks
     sample_output: object = None  # what the decoder returned for `sample`
+    draws: bool = False  # whether it draws any random numbers, as LayerDrop does
 
     def position_ids(self, real: torch.Tensor) -> torch.Tensor:
         return ((real if self.counts_real_tokens else torch.ones_like(real)).cumsum(1) - 1).clamp(min=0)
@@ -86,6 +88,7 @@ def prove_packing(probe: Probe, decoder: PreTrainedModel, other_dropout_is_fine:
         return packing.unpack(first), packing.unpack(second)
 
     expected, drawn, returned = plain(), probe.random_state_after, probe.returned
+    draws = probe.drew_random_numbers
     found, disturbed = packed(counts_real_tokens=False)
     right, left = real & (torch.arange(3) < 2)[:, None], real & (torch.arange(3) == 2)[:, None]
     # LayerDrop draws one number for each layer, whatever the shapes.
@@ -100,7 +103,7 @@ def prove_packing(probe: Probe, decoder: PreTrainedModel, other_dropout_is_fine:
         found = packed(counts_real_tokens=True)[0]
     after_left = on_all_ranks(same(expected[left], found[left]))
     keeps_padding = on_all_ranks(after_left and same(expected[1:, 2], found[1:, 2]))
-    return PackingRules(counts, after_left, keeps_padding, drops_out, returned)
+    return PackingRules(counts, after_left, keeps_padding, drops_out, returned, draws)
 
 
 def prove_sharing(probe: Probe, decoder: PreTrainedModel, rules: PackingRules) -> None:
@@ -154,6 +157,29 @@ def prove_head(probe: Probe, model: PreTrainedModel) -> tuple[nn.Linear, LogitRu
     follows = torch.allclose(rule(known), seen[0], rtol=1e-5, atol=1e-5, equal_nan=True)
     require(follows, "it changes logits other than by a scale or cap")
     return head, rule
+
+
+def prove_sum(
+    model: PreTrainedModel, loss_of: Callable[[Batch, torch.Tensor], torch.Tensor], tolerance: float, parts: bool = True
+) -> None:
+    """That a loss is a sum over the rows, all of which is divided by the count. Without `parts`, only the latter."""
+    batch, many = sample(model), 1024  # a count so large that any term which ignores it stands out
+    batch["labels"] = batch["input_ids"].masked_fill(batch["attention_mask"] == 0, IGNORED)
+
+    def loss(rows: slice, width: int | None, count: int) -> torch.Tensor:
+        return loss_of({key: value[rows, :width].clone() for key, value in batch.items()}, torch.tensor(count)) * count
+
+    rows = slice(2 if parts else None)
+    whole = loss(rows, None, 1)
+    require(
+        same(whole, loss(rows, None, many), tolerance),
+        "the loss is not all divided by num_items_in_batch, so it depends on how a step is cut into batches",
+    )
+    if parts:
+        summed = loss(slice(1), None, 1) + loss(slice(1, 2), 2, 1)
+        require(
+            same(whole, summed, tolerance), "an example's loss depends on the other rows of its batch, or on padding"
+        )
 
 
 def _cut(batch: Batch, whole: Extent, width: int) -> tuple[Batch, Extent]:

@@ -23,10 +23,12 @@ class Route:
     packer: Packer | None = None
     only_labels: bool = False  # whether the outputs serve nothing but stock's loss
     shape: object = None  # what the blocks got last
+    positions: int = 0  # in that, if it was tokens
 
     @contextmanager
     def taken(self, padder: Padder | None, padding: Padding | None) -> Iterator[None]:
         self.shape = tuple(value.shape for value in self.copies.batch.values())
+        self.positions = self.copies.batch.get("input_ids", torch.empty(0)).numel()
         own = self.packer and self.packer.decoder.forward
         with ExitStack() as stack:
             if padder and padding:
@@ -51,7 +53,7 @@ class Route:
         shape, has_padding = (len(plan.arrangement.rows), plan.arrangement.width), not plan.real.all()
         if has_padding and packer.reads and not packer.reads.cleared:
             return packer.watch(unpacked(*positional, **keywords), plan)
-        self.shape = shape
+        self.shape, self.positions = shape, plan.arrangement.positions
         if has_padding or shape != plan.real.shape or plan.arrangement.shares:
             return packer.run(own, call, plan)
         with packer.layout.device.without_padding():
@@ -70,7 +72,7 @@ class Route:
             padded = None
         if padded is None:
             return own(*positional, **keywords)
-        self.shape = padded.new
+        self.shape, self.positions = padded.new, padded.new.rows * padded.new.source or self.positions
         with padder.layout.device.without_padding() if padded.was_full else nullcontext():
             outputs = own(**padded.call)
         return padder.trim(outputs, padding, padded)

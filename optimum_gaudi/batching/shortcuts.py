@@ -2,13 +2,14 @@
 
 from contextlib import ExitStack
 
+import torch
 from torch import nn
 from transformers import PreTrainedModel
 
 from ..forwards import temporary_forward
 from ..layouts.base import Layout
 from ..structure import find_decoder, pretrained_model
-from .buckets import Buckets
+from .buckets import Batch, Buckets
 from .chunked_loss import LogitRule
 from .known import Code, Foreign, class_name, find_foreign
 from .limits import Limits
@@ -16,7 +17,7 @@ from .packed_call import Packer
 from .packing import Planner
 from .padded_call import Padder
 from .probe import Probe, UnprovenError, on_all_ranks, require
-from .proofs import PackingRules, prove_head, prove_packing, prove_sharing
+from .proofs import PackingRules, prove_head, prove_packing, prove_sharing, prove_sum
 from .verdicts import Verdicts
 
 
@@ -42,6 +43,13 @@ class Shortcuts:
         elif wanted:
             buckets = Buckets(asked if isinstance(asked, list) else (), self.limits.longest)
             self.padder = Padder(model, buckets, self.limits, layout, self.probe, self.verdicts)
+
+    @property
+    def planner(self) -> Planner:
+        config = self.decoder.config.get_text_config() if self.decoder else None
+        attention_width = 4 * getattr(config, "hidden_size", 1024)
+        buckets = self.padder.buckets if self.padder else None
+        return Planner(self.limits.window, attention_width, buckets, self.layout.row_multiple)
 
     def sort(self, foreign: list[Foreign]) -> Code:
         return Code.of(foreign, self.decoder, self.verdicts.insists("shape_buckets"))
@@ -94,14 +102,12 @@ class Shortcuts:
             rules = prove_packing(self.probe, decoder, other_dropout)
             own_loss = any(found.module is None and not found.is_hook for found in foreign)
             shares = on_all_ranks(own_loss and not code.in_blocks) and self._prove_sharing(decoder, rules)
-        attention_width = 4 * getattr(decoder.config.get_text_config(), "hidden_size", 1024)
-        buckets = self.padder.buckets if self.padder else None
         return Packer(
             self.model,
             decoder,
             rules,
             self.limits,
-            Planner(self.limits.window, attention_width, buckets, self.layout.row_multiple),
+            self.planner,
             self.layout,
             self.verdicts,
             pools=not inner.can_generate() and inner is not decoder,
@@ -131,6 +137,29 @@ class Shortcuts:
                 stack.enter_context(temporary_forward(decoder, lambda *_, **__: packer.rules.sample_output))
             self.probe.train(False, decoder)  # foreign code in it may count its training passes
             return inner, *prove_head(self.probe, inner)
+
+    def prove_sum(self, silenced: list[Foreign]) -> bool:
+        """Of the model's own loss. Returns whether a training pass draws random numbers."""
+        inner, decoder, probe, packer = self.inner, self.decoder, self.probe, self.packer
+        assert inner is not None and decoder is not None, "only a causal language model is asked"
+        draws = bool(packer and packer.rules.draws)
+
+        def loss_of(batch: Batch, count: torch.Tensor) -> torch.Tensor:
+            nonlocal draws
+            outputs = probe.run(inner, batch | {"num_items_in_batch": count, "use_cache": False, "return_dict": True})
+            require(not probe.changed_buffers, "the model keeps statistics of its batches")
+            if inner.training and not on_all_ranks(not probe.drew_random_numbers):
+                draws = True
+                probe.train(False)
+                return loss_of(batch, count)
+            require(".loss" in outputs, "the model returns no loss")
+            return outputs[".loss"]
+
+        with probe.running(True, silenced), ExitStack() as stack:
+            if packer:  # its probe has shown that the rows leave each other alone
+                stack.enter_context(temporary_forward(decoder, lambda *_, **__: packer.rules.sample_output))
+            prove_sum(inner, loss_of, 1e-4, parts=packer is None)
+        return draws
 
     def _logit_readers(self, code: Code) -> list[Foreign]:
         """Whoever insists vouches for the model's own class, and the probe checks that it only hands its logits on."""

@@ -24,7 +24,7 @@ def _setup(fp8: Fp8Layers, tp_size: int) -> dict[str, object]:
 
 def save_fp8_state(fp8: Fp8Layers, tp_size: int, folder: Path) -> None:
     run = {"setup": _setup(fp8, tp_size), "micro_batches": fp8.engine.micro_batches, "experts": fp8.takes_experts}
-    run["followed"] = fp8.followed
+    run |= {"followed": fp8.followed, "keeps_micro_batches": fp8.keeps_micro_batches}
     try:
         save_tree(run | {"layers": fp8.state()}, _path(folder, ranks.rank()))
     except TypeError as error:  # an engine release with state that we do not know must not cost the checkpoint
@@ -42,6 +42,7 @@ def load_fp8_state(fp8: Fp8Layers, fp8_config: object, tp_size: int, folder: Pat
         setup = _fields(Recipe()) | saved["setup"]
         _keep_recipe(fp8, Recipe.from_config(fp8_config, {key: setup[key] for key in _fields(Recipe())}), folder)
         fp8.followed |= saved.get("followed", False)
+        fp8.keeps_micro_batches = saved.get("keeps_micro_batches", True)
         if fp8.selection.experts and not saved.get("experts"):
             fp8.leave_out_experts()
             warn_rank_zero(f"The experts stay out of FP8, as they were in the run that wrote {folder}.")

@@ -78,6 +78,7 @@ class Fp8Layers:
         for name, experts in self._experts.items():
             self.layers |= experts.named_products(name)
         self.takes_experts = True
+        self.keeps_micro_batches = False  # as a run must that began before steps could be balanced
         self.followed = False  # whether steps have passes that only follow the scales
         self._followers_ready = False
         self._shapes = _shapes(self.selection)

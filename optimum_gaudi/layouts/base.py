@@ -31,6 +31,7 @@ class Layout(ABC):
     tp_size = 1  # the ranks that work on the same batch
     row_multiple = 1  # what the rows of this process's batches should divide by
     shards_weights = True
+    meets_each_pass = True  # whether every pass has collectives, or only a step's last
     no_compile_reason: str | None = None  # why blocks are not compiled unless the user asks for it
     no_replay_reason: str | None = "weights are gathered layer by layer"  # why a device cannot record its steps
 

@@ -23,7 +23,7 @@ from .pieces import local
 
 class Ddp(Layout):
     storage = "whole"
-    shards_weights = False
+    shards_weights = meets_each_pass = False
     no_replay_reason = None
     _fused_clip: Callable[[], torch.Tensor] | None = None
     _weights: Mapping[str, nn.Parameter] = {}  # empty unless there are several ranks

@@ -71,6 +71,7 @@ class Zero(Layout):
         super().__init__(settings, device)
         check_names(DEEPSPEED_NAMES)
         self.plugin, self.shards_weights = plugin, plugin.zero_stage == 3
+        self.meets_each_pass = plugin.zero_stage > 1
         self.no_compile_reason = "ZeRO-3 gathers weights in hooks inside each block" if self.shards_weights else None
         self.trained: dict[str, nn.Parameter] = {}  # until the warning that one was not used
         self.used: set[torch.Tensor] = set()  # in this step

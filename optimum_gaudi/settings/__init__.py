@@ -76,6 +76,7 @@ class CompileSettings(Settings):
 
 @dataclass(frozen=True)
 class BatchSettings(Settings):
+    balance_steps: bool | None
     skip_padding: bool | None
     chunked_loss: bool | None
     shape_buckets: list[int] | bool | None

@@ -8,6 +8,7 @@ import torch
 from transformers.trainer_pt_utils import find_batch_size
 
 from .. import ranks
+from ..balancing.plan import slowest
 from ..devices.base import Device
 from ..messages import warn_rank_zero
 
@@ -100,3 +101,30 @@ class Throughput:
             rates["train_steps_per_second"] = round(self.steps / self._seconds(), 3)
             rates["train_samples_per_second"] = self.samples_per_second
         return rates
+
+
+class Imbalance:
+    """By what share the slowest rank's positions exceeded the mean of the ranks', wherever they wait for each other."""
+
+    def __init__(self, meets_each_pass: bool) -> None:
+        self.meets_each_pass = meets_each_pass
+        self.steps: list[list[int]] = []  # this rank's positions in each pass, since the latest `sum_over_ranks`
+        self.latest, self.whole_run = (0.0, 0.0), (0.0, 0.0)  # the slowest's, and the mean
+
+    def note(self, positions: int, begins_step: bool) -> None:
+        if begins_step or not self.steps:
+            self.steps.append([])
+        self.steps[-1].append(positions)
+
+    def sum_over_ranks(self) -> None:
+        everyones, self.steps = ranks.all_gather_json("log", self.steps), []
+        most = sum(slowest(step, self.meets_each_pass) for step in zip(*everyones, strict=False))
+        mean = sum(sum(step) for steps in everyones for step in steps) / len(everyones)
+        self.latest, self.whole_run = (most, mean), (self.whole_run[0] + most, self.whole_run[1] + mean)
+
+    def shares(self, logs: dict[str, float]) -> dict[str, float]:
+        """For the entry that stock is about to log."""
+        at_end = "train_runtime" in logs
+        most, mean = self.whole_run if at_end else self.latest
+        key = "train_rank_imbalance" if at_end else "rank_imbalance"
+        return {key: round(most / mean - 1, 4)} if mean and (at_end or "loss" in logs) else {}

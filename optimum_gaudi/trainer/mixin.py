@@ -222,6 +222,7 @@ class GaudiTrainerMixin(_Trainer):
         """Stock sums over the ranks here before it logs, so this is where we do."""
         if run := self._gaudi.training:
             run.throughput.sum_over_ranks()
+            run.imbalance.sum_over_ranks()
             self.current_flos += run.totals.padding_flos()
         super().store_flos()
 
@@ -234,9 +235,9 @@ class GaudiTrainerMixin(_Trainer):
         return super()._finalize_training(*positional, **keywords)
 
     def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
-        """As stock's, with rates and memory added."""
+        """As stock's, with rates, the ranks' imbalance and memory added."""
         if run := self._gaudi.training:
-            logs.update(run.throughput.rates(logs, start_time))
+            logs.update(run.throughput.rates(logs, start_time) | run.imbalance.shares(logs))
         logs.update(device_metrics(self._gaudi.device))
         super().log(logs, start_time)
 

@@ -1,7 +1,7 @@
 """Makes several replicas, each with its share of a batch, train and evaluate as one process does with all of it."""
 
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -98,7 +98,10 @@ class Replicas:
         self, step: Callable[[Count], torch.Tensor], model: nn.Module, share: Share, count: Count
     ) -> torch.Tensor:
         trainer, accelerator = self.trainer, self.trainer.accelerator
-        with trainer._gaudi.working_on(share):
+        with (
+            trainer._gaudi.working_on(share),
+            upstream.around_accelerator(trainer, "gather_for_metrics", self._all_sums) if self.deals else nullcontext(),
+        ):
             if not share.uneven:
                 return step(count)
             with (
@@ -107,6 +110,13 @@ class Replicas:
                 same_calls(trainer, model, share),
             ):
                 return share.by_rows(step(share.count_by_rows(count)))
+
+    def _all_sums(
+        self, gather_for_metrics: Callable[..., object], data: object, *rest: object, **named: object
+    ) -> object:
+        """In an epoch's last step, accelerate keeps as many values as its last batch has rows, of ranks' sums too."""
+        is_sum = torch.is_tensor(data) and data.ndim == 0 and not (rest or named)
+        return self.trainer.accelerator.gather(data) if is_sum else gather_for_metrics(data, *rest, **named)
 
     # Evaluation
 
@@ -192,7 +202,7 @@ def _weighing_gradients(trainer: "GaudiTrainerMixin", share: Share) -> Iterator[
         upstream.around_step(trainer, "compute_loss", hooked),
     ):
         yield
-    if not called:
+    if not called and share.rows:
         warn_rank_zero(
             f"The replicas have {share.rows} rows of the last batch, and training_step did not call "
             "accelerator.backward. So only the loss from compute_loss was weighted by rows, and the gradient of any "

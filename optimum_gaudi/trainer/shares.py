@@ -27,14 +27,17 @@ class Share:
     label_weight: torch.Tensor | float = 1.0  # on top of `row_weight`, for a loss that is a mean over labels
     unlabelled: torch.Tensor | None = None  # whether all the batch's labels are on other ranks
     settled: bool = False  # whether the loss has been given a count of labels, or their weight
+    dealt_weight: float | None = None  # `row_weight` in a pass that balancing has made, whose `rows` no rank knows
 
     @property
     def uneven(self) -> bool:
-        return len(set(self.rows)) > 1
+        return len(set(self.rows)) > 1 or self.dealt_weight is not None
 
     @property
     def row_weight(self) -> float:
         """It is 0 for a filler."""
+        if self.dealt_weight is not None:
+            return self.dealt_weight
         return self.rows[ranks.rank() // self.tp_size] * len(self.rows) / sum(self.rows) if self.rows else 1.0
 
     @property
@@ -68,10 +71,11 @@ class Share:
 
     def gather(self, device: torch.device, data: object, once: bool = False, lists: bool = False) -> object:
         """As `Accelerator.gather`, for any shapes and without fillers. With `once`, from one rank of each replica."""
-        parts: list[object] = [None] * ranks.world_size()
-        dist.all_gather_object(parts, send_to_device(nested_detach(data), "cpu"))
-        real = [rank for rank in range(len(parts)) if not self.rows or self.rows[rank // self.tp_size]]
-        parts = [parts[rank] for rank in real if not once or rank % self.tp_size == 0]
+        own = [send_to_device(nested_detach(data), "cpu")] if (self.counts if once else self.row_weight) else []
+        everyones = [own] * ranks.world_size()
+        if len(everyones) > 1:
+            dist.all_gather_object(everyones, own)
+        parts = [part for theirs in everyones for part in theirs]
         if isinstance(data, list) and (lists or not all(map(torch.is_tensor, data))):  # one object for each row
             return send_to_device([row for part in cast(list[list[object]], parts) for row in part], device)
         return send_to_device(reduce(nested_concat, recursively_apply(torch.atleast_1d, parts)), device)

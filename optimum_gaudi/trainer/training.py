@@ -13,8 +13,11 @@ from ..batching.known import find_foreign
 from ..batching.pipeline import BatchPipeline
 from ..overrides import override
 from . import upstream
+from .balance_rules import BalanceRules
+from .balancing import Balancer, DealtPass
+from .library import PassMetrics
 from .loaders import Loader, Stream
-from .metrics import Throughput
+from .metrics import Imbalance, Throughput
 from .passes import other_passes
 from .randomness import HostRandom
 from .reader import Reader
@@ -47,6 +50,12 @@ class TrainingRun:
         self.within_step = False  # whether a micro-batch has run since the last optimizer step
         self.postponed: Postponed | None = None  # after SIGTERM
         self.replicas.warn_of_repeats("the weights")
+        self.imbalance = Imbalance(self.layout.meets_each_pass)
+        rules = BalanceRules(trainer, batches.shortcuts, self.replicas)
+        self.balancer = Balancer(rules, batches) if rules.allow_run() else None
+        self._to_deal: tuple[list[object], Count] | None = None  # a step's batches, until its first one runs
+        self._dealt: list[DealtPass] = []  # the passes that are still to run
+        self._metrics = PassMetrics()
 
     @contextmanager
     def epoch(self, loader: object) -> Iterator[None]:
@@ -78,7 +87,7 @@ class TrainingRun:
         """An optimizer step's batches, and the count of their labels."""
         self._report_step(slow=not self.reader.position.batches)  # workers start, and shuffle buffers fill
         batches, count, self.shares = self.replicas.take_step(stock, self.reader.batches(source))
-        self.within_step = False
+        self.within_step, self._to_deal, self._dealt = False, (batches, count), []
         self.throughput.begin_step([*map(Share.counted, self.shares, batches)])
         return batches, count
 
@@ -95,16 +104,50 @@ class TrainingRun:
     ) -> torch.Tensor:
         trainer = self.trainer
         self._report_step()
-        prepared = trainer._gaudi.prepare(trainer)
+        self._deal()
         self.totals.share = share = self.shares.pop(0) if self.shares else Share([], self.replicas.tp_size)
-        around, rows = upstream.foreign_code(trainer), upstream.train_batch_size(trainer)
+        step = partial(self._pass, training_step, model, num_items_in_batch)
+        if not self._dealt:
+            return step(inputs, share, upstream.train_batch_size(trainer))
+        if len(self.shares) >= len(self._dealt):
+            return torch.zeros((), device=trainer.args.device)
+        dealt = self._dealt.pop(0)
+        with self.batches.within(dealt.room):
+            loss = step(dealt.batch, dealt.share, dealt.filled_rows, self._metrics.of_pass(dealt))
+        if not self._dealt:
+            self._metrics.finish()
+        return loss
+
+    def _deal(self) -> None:
+        """Only now, since a callback's `on_step_begin` may have changed what is allowed."""
+        step, self._to_deal = self._to_deal, None
+        if step and self.balancer and (dealt := self.balancer.deal(step[0], self.shares, step[1])):
+            self._dealt, self._metrics = dealt, self.trainer._library.pass_metrics(self.trainer, len(self.shares))
+
+    def _pass(
+        self,
+        training_step: Callable[..., torch.Tensor],
+        model: nn.Module,
+        count: Count,
+        inputs: object,
+        share: Share,
+        rows: int,
+        measuring: AbstractContextManager[None] | None = None,
+    ) -> torch.Tensor:
+        trainer = self.trainer
+        prepared, around = trainer._gaudi.prepare(trainer), upstream.foreign_code(trainer)
         foreign = around + find_foreign(prepared.model)
         fp8, compiler = prepared.fp8, prepared.compiler
         unknown = not all(code.masks_padding for code in foreign)  # those that do are transformers' and TRL's
         waits = trainer.args.compile_from_sec_iteration and not upstream.steps_run(trainer)
         # Code such as SAM's changes the weights between two passes.
         same_weights = None if unknown or upstream.acts_between_micro_batches(trainer) else self.within_step
-        self.within_step = True
+        first, self.within_step = not self.within_step, True
+
+        def step(count: Count) -> torch.Tensor:
+            with measuring or nullcontext():
+                return training_step(model, batch, count)
+
         with (
             compiler.step(waits or bool(fp8 and not fp8.measured), unknown) if compiler else nullcontext(),
             self.batches.training(inputs, rows, foreign) as batch,
@@ -112,8 +155,10 @@ class TrainingRun:
             fp8.micro_batch(same_weights, trainer._library.holds_scales(trainer)) if fp8 else nullcontext(),
             trainer._gaudi.telling_kernels("training"),
         ):
-            loss = self.replicas.training_step(partial(training_step, model, batch), model, share, num_items_in_batch)
+            loss = self.replicas.training_step(step, model, share, count)
         self.shapes.note(self.batches.shape)
+        if self.replicas.count > 1:
+            self.imbalance.note(self.batches.positions if share.row_weight else 0, first)
         if trainer.accelerator.sync_gradients:
             self.layout.finish_gradients()
         self.device.mark_step()

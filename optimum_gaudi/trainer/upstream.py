@@ -5,7 +5,7 @@ such swap is here, with its reason. The reasons hold for transformers 5.25 to 5.
 """
 
 import inspect
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial, wraps
 from pathlib import Path
@@ -56,6 +56,8 @@ ATTRIBUTES = "_eval_dataloaders _globalstep_last_logged _initial_global_step _tr
 
 # The methods that see a training batch or the model's outputs. `_compute_loss` is TRL's.
 BATCH_METHODS = ("compute_loss", "_compute_loss", "training_step", "_prepare_inputs", "_prepare_input")
+# Those that may change a step's batches or their count, or take the place of the loop over them.
+STEP_METHODS = ("get_batch_samples", "_get_num_items_in_batch", "_run_epoch")
 _SAVING_METHODS = {
     "model": ("save_model", "_save"),
     "optimizer": ("_save_optimizer_and_scheduler",),
@@ -154,6 +156,12 @@ def foreign_code(trainer: Trainer) -> list[Foreign]:
     if trainer.label_smoother is not None:
         found.append(Foreign("this trainer has label smoothing", class_name(type(trainer.label_smoother))))
     return found
+
+
+def own_methods(trainer: Trainer, names: Iterable[str]) -> list[str]:
+    """Those of the `names` that a script or a library has replaced."""
+    owners = [vars(owner) for owner in (trainer, *type(trainer).__mro__)]
+    return [name for name in names if any(foreign_origin(owner.get(name)) for owner in owners)]
 
 
 def as_one_process(args: TrainingArguments) -> AbstractContextManager[None]:

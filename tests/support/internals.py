@@ -3,6 +3,7 @@
 from collections import Counter
 
 from optimum_gaudi import ranks
+from optimum_gaudi.balancing import plan
 from optimum_gaudi.checkpoints import claim, export
 from optimum_gaudi.layouts.pieces import local
 from optimum_gaudi.layouts.tensor_parallel import SplitPiece
@@ -69,6 +70,11 @@ def before_each_exchange(action):
 
 def remind_waiting_ranks_after(seconds):
     ranks._PATIENCE_SECONDS = seconds
+
+
+def judge_exchanges_between_nodes(worth_it):
+    """A tiny model's never are."""
+    plan._BYTES_PER_SECOND = float("inf") if worth_it else 1.0
 
 
 def export_through_scratch_files(file_size):

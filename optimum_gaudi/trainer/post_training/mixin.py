@@ -1,6 +1,6 @@
 """The methods of TRL's trainers that we override. A class with the Gaudi mixin and one of TRL's gets them by itself."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from functools import partial
 from pathlib import Path
@@ -10,14 +10,17 @@ import torch
 from torch import nn
 from transformers import TrainingArguments
 
+from ...balancing.examples import Form
 from ...batching.calls import HostCopies
+from ...batching.known import Foreign
 from ...batching.shortcuts import Shortcuts
 from ...overrides import override
 from .. import upstream
-from ..library import Library
+from ..library import Library, PassMetrics
 from ..loaders import Loader
 from ..mixin import GaudiTrainerMixin
 from ..passes import other_passes
+from . import balancing
 from . import upstream as trl
 from .head import has_fused_head, labelled_only
 from .loading import loading_our_way
@@ -42,6 +45,15 @@ class Trl(Library):
         """A roll-out's reference and old log-probabilities are all taken at its first micro-batch."""
         length = trl.roll_out_length(trainer)
         return (trl.roll_out(trainer)[0] + 1) % length != 0 if length else None
+
+    def form(self, trainer: GaudiTrainerMixin) -> Form:
+        return balancing.form_of(trainer)
+
+    def against_balancing(self, trainer: GaudiTrainerMixin, around: list[Foreign]) -> Iterable[str]:
+        return balancing.obstacles(trainer, around, has_fused_head(trainer.model))
+
+    def pass_metrics(self, trainer: GaudiTrainerMixin, micro_batches: int) -> PassMetrics:
+        return balancing.TrlMetrics(trainer, micro_batches)
 
 
 class TrlMixin(GaudiTrainerMixin):

@@ -26,18 +26,22 @@ def settle_options(args: TrainingArguments) -> None:
         )
 
 
+def batch_statistics(trainer: "GaudiTrainerMixin") -> list[str]:
+    """The options in use whose loss depends on which rows share a batch."""
+    chosen = getattr(trainer.args, "loss_type", None) or []
+    local = [
+        f"loss_type={name}" for name in _PER_RANK_LOSSES if name in ([chosen] if isinstance(chosen, str) else chosen)
+    ]
+    return local + [name for name in _PER_RANK_TERMS if getattr(trainer, name, None)]
+
+
 def check_options(trainer: "GaudiTrainerMixin") -> None:
     if (size := trainer.get_tp_size()) > 1 and hasattr(trainer, "reward_funcs"):
         raise ValueError(
             f"tensor_parallel_size={size} cannot be used with {type(trainer).__name__}: TRL has each rank draw "
             "completions of its own, but these ranks share one batch. Use fsdp=True alone."
         )
-    chosen = getattr(trainer.args, "loss_type", None) or []
-    local = [
-        f"loss_type={name}" for name in _PER_RANK_LOSSES if name in ([chosen] if isinstance(chosen, str) else chosen)
-    ]
-    local += [name for name in _PER_RANK_TERMS if getattr(trainer, name, None)]
-    if local and ranks.world_size() > size:
+    if (local := batch_statistics(trainer)) and ranks.world_size() > size:
         warn_rank_zero(
             f"With {' and '.join(local)}, TRL takes a statistic of each rank's rows, so the result differs from that "
             "of one process with the same global batch. Train on one rank if that matters."
