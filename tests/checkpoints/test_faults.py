@@ -183,7 +183,7 @@ def test_a_newer_format_and_an_empty_folder_are_refused(job, tmp_path):
 
 
 class Preempt(hf.TrainerCallback):
-    def on_substep_end(self, args, state, control, **_):
+    def on_step_begin(self, args, state, control, **_):
         if state.global_step == 2 and rank() == 1:
             os.kill(os.getpid(), signal.SIGTERM)
 

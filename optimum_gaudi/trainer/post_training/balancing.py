@@ -18,13 +18,13 @@ from ...forwards import Forward, intercept_forward
 from ...overrides import override
 from ..library import PassMetrics
 from .options import batch_statistics
-from .upstream import counters, pending_metrics
+from .upstream import pending_metrics, set_tokens_seen, tokens_seen
 
 if TYPE_CHECKING:
     from ..balancing import DealtPass
     from ..mixin import GaudiTrainerMixin
 
-_TOKENS, _TOTAL = "num_tokens", "_total_train_tokens"
+_TOKENS = "num_tokens"
 
 
 class _Kind(NamedTuple):
@@ -77,7 +77,7 @@ class TrlMetrics(PassMetrics):
         self.trainer, self.micro_batches = trainer, micro_batches
         self.kind = _KINDS[str(_kind_name(trainer))]
         self.logged = {name: list(values) for name, values in pending_metrics(trainer).items()}
-        self.tokens_before, self.tokens = counters(trainer)[_TOTAL], 0
+        self.tokens_before, self.tokens = tokens_seen(trainer), 0
         self.sums: dict[str, torch.Tensor] = {}  # for each metric and micro-batch: its sum, and what that is divided by
 
     @contextmanager
@@ -128,5 +128,5 @@ class TrlMetrics(PassMetrics):
         for name, (totals, counts) in zip(sorted(self.sums), sums.tolist(), strict=True):
             means = [total / count if count else 0.0 for total, count in zip(totals, counts, strict=True)]
             table[name] = [*self.logged.get(name, ()), *means]
-        vars(trainer)[_TOTAL] = self.tokens_before + self.tokens
+        set_tokens_seen(trainer, self.tokens_before + self.tokens)
         table[_TOKENS] = [self.tokens_before + self.tokens]

@@ -25,6 +25,7 @@ NAMES = {
     "trl.trainer.dpo_trainer": _WITH_REFERENCE,
     "trl.trainer.grpo_trainer": "_buffered_inputs _dist _generate _last_world_entropy _step prepare_deepspeed",
     "trl.trainer.kto_trainer": f"{_WITH_REFERENCE} _compute_kl_logps _prepare_dataset calculate_KL ref_KL_logps",
+    "trl.trainer.sft_trainer": "_metrics _total_train_tokens",
 }
 Mix = Callable[[nn.Module, nn.Module, float], None]
 
@@ -94,6 +95,14 @@ def counters(trainer: Trainer) -> dict[str, float]:
     own = vars(trainer)
     adaptive = ("entropy_coef", "_last_world_entropy") if own.get("use_adaptive_entropy") else ()
     return {name: own[name] for name in ("_total_train_tokens", *adaptive) if name in own}
+
+
+def tokens_seen(trainer: Trainer) -> int:
+    return vars(trainer)["_total_train_tokens"]
+
+
+def set_tokens_seen(trainer: Trainer, tokens: int) -> None:
+    vars(trainer)["_total_train_tokens"] = tokens
 
 
 def pending_metrics(trainer: Trainer) -> dict[str, Any]:
