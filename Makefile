@@ -52,11 +52,13 @@ docs: $(READY)
 sweep: $(READY)
 	$(BIN)/python -m tests.sweep.run
 
-# DATA: a JSON Lines file with instruction, input and output. Without it the benchmark makes its own rows.
+# DATA: JSON Lines files with instruction, input and output. Without it the benchmarks make their own rows.
 # WORKERS: how many routes run at a time. Each needs a core and up to 10 GB.
 bench: $(READY)
 	$(PIP) install --quiet matplotlib
-	$(BIN)/python benchmarks/work.py $(DATA) $(if $(WORKERS),--workers $(WORKERS)) --chart out/work.svg
+	$(BIN)/python benchmarks/balance.py $(DATA) --chart out/balance.svg; missed=$$?; \
+	$(BIN)/python benchmarks/work.py $(firstword $(DATA)) $(if $(WORKERS),--workers $(WORKERS)) --chart out/work.svg \
+		&& exit $$missed
 
 # The quick tests, with their ranks and subprocesses: these variables make every Python process measure itself.
 MEASURED = COVERAGE_PROCESS_START=$(abspath pyproject.toml) COVERAGE_FILE=$(abspath .coverage)

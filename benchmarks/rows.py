@@ -42,6 +42,10 @@ def made_up(tokenizer: PreTrainedTokenizerBase) -> list[Example]:
     return [Example(tokens(*PROMPTS), tokens(*ANSWERS)) for _ in range(175)]
 
 
+def load(paths: list[Path], tokenizer: PreTrainedTokenizerBase) -> list[Example]:
+    return [example for path in paths for example in read(path, tokenizer)] if paths else made_up(tokenizer)
+
+
 def labelled(examples: list[Example]) -> Rows:
     return [
         {"input_ids": (prompt + answer)[:LENGTH], "labels": ([IGNORED] * len(prompt) + answer)[:LENGTH]}

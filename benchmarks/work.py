@@ -147,6 +147,13 @@ def print_table(head: list[str], body: Iterable[list[str]]) -> None:
         print("|", " | ".join(map(str.ljust, line, widths)), "|")
 
 
+def print_figures(table: list[Figure]) -> None:
+    print_table(
+        ["Measure", "Result", "Limit", "Verdict"],
+        ([f.name, f"{f.value:.3g}", f"{f.sign} {f.limit}", "holds" if f.holds else "MISSED"] for f in table),
+    )
+
+
 def draw(runs: dict[str, Timing], path: Path) -> None:
     import matplotlib.pyplot as plt
 
@@ -193,10 +200,7 @@ def main() -> int:
     )
     print_table(["Long rows", "Peak over no shortcuts"], ([name, f"{peak:.2f}"] for name, peak in long_rows.items()))
     table = figures(results, counts, long_rows, reference)
-    print_table(
-        ["Measure", "Result", "Limit", "Verdict"],
-        ([f.name, f"{f.value:.3g}", f"{f.sign} {f.limit}", "holds" if f.holds else "MISSED"] for f in table),
-    )
+    print_figures(table)
     if options.chart and results.keys() >= set(CHARTED.values()):
         draw({name: results[job] for name, job in CHARTED.items()}, options.chart)
     return 0 if all(figure.holds for figure in table) else 1

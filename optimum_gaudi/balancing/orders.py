@@ -71,6 +71,10 @@ class Dispatcher:
 
 def _micro_batches(replica: int, report: Report) -> list[MicroBatch]:
     return [
-        MicroBatch(rows, width, [Size(replica, number, at, own[0], tuple(own[1:])) for at, own in enumerate(examples)])
+        MicroBatch(rows, width, [_size((replica, number, place), *own) for place, own in enumerate(examples)])
         for number, (rows, width, examples) in enumerate(report["batches"])
     ]
+
+
+def _size(name: Name, width: int, *lengths: int) -> Size:
+    return Size(*name, width, lengths, sum(lengths))

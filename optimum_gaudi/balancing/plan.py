@@ -4,7 +4,9 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from ..batching.packing import Planner, Room
-from .dealers import Dealer, PackedDealer, PaddedDealer, Pool
+from .dealer import Dealer, Pool
+from .packed import PackedDealer
+from .padded import PaddedDealer
 from .sizes import MicroBatch, Pass
 
 Step = list[list[MicroBatch]]  # by replica
@@ -21,7 +23,7 @@ _OPERATIONS_PER_SECOND, _BYTES_PER_SECOND, _BYTES_PER_POSITION = 3e14, 1e9, 2 * 
 @dataclass(frozen=True)
 class Cluster:
     nodes: list[list[int]]  # the replicas on each
-    parameters: int  # of the model, of which each replica's rank computes with all or with its share
+    parameters: int  # that one rank computes with
     meets_each_pass: bool  # whether the ranks wait for each other in each pass, or only in a step's last
 
 
@@ -34,9 +36,10 @@ class Plan:
 def plan_step(step: Step, planner: Planner, packs: bool, cluster: Cluster) -> Plan | None:
     """None if the step is as good as it is. `packs` says that a pass will compute no padding, in the head either."""
     room, count = largest_room(step, planner), len(step[0])
-    dealer = (PackedDealer if packs else PaddedDealer)(planner, room, room.rows * min(2 * count, _MOST_ROWS))
     groups = [[*range(len(step))]] if pays_across_nodes(step, cluster) else cluster.nodes
     pools = [Pool(group, [e for at in group for batch in step[at] for e in batch.examples]) for group in groups]
+    most_rows, rows_each = room.rows * min(2 * count, _MOST_ROWS), len(pools[0].examples[0].lengths)
+    dealer = (PackedDealer if packs else PaddedDealer)(planner, room, most_rows, rows_each)
     if not (passes := dealer.deal(pools, count)):
         return None
     costs = _even_out(passes, dealer, groups)

@@ -13,10 +13,7 @@ class Size(NamedTuple):
     place: int  # in that micro-batch
     width: int  # of its rows, without the padding on their right
     lengths: tuple[int, ...]  # the positions that each row takes when it is packed
-
-    @property
-    def positions(self) -> int:
-        return sum(self.lengths)
+    positions: int  # their sum
 
 
 class MicroBatch(NamedTuple):

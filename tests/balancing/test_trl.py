@@ -95,4 +95,7 @@ def test_a_subclass_with_its_own_loss_cannot_insist(job):
 @pytest.mark.parametrize("name", ["SFT", "DPO"])
 def test_a_run_resumes_exactly_between_two_logs(job, on_layout, tmp_path, name):
     trained = job_for(job, name, gradient_accumulation_steps=3, logging_steps=3, per_device_train_batch_size=1)
-    assert_resumes_exactly(on_layout, "fsdp2", trained, name, tmp_path, train_dataset=uneven(name, 24))
+    # As under stock, the logged loss begins anew at the checkpoint.
+    assert_resumes_exactly(
+        on_layout, "fsdp2", trained, name, tmp_path, ignored=["loss"], train_dataset=uneven(name, 24)
+    )
