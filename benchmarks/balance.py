@@ -108,14 +108,15 @@ def main() -> int:
         parser.error(f"{missing[0]} is not a file")
 
     examples = rows.load(options.data, AutoTokenizer.from_pretrained(options.model))
-    lengths = [len(row["input_ids"]) for row in rows.labelled(examples)]
+    labels = [row["labels"] for row in rows.labelled(examples)]
+    sizes = [(len(own), len(own) - own.count(rows.IGNORED)) for own in labels]
     hidden = AutoConfig.from_pretrained(options.model).hidden_size
-    counts = {setup: count(setup, lengths, hidden) for setup in SETUPS}
+    counts = {setup: count(setup, sizes, hidden) for setup in SETUPS}
     print_table(
         ["Ranks, batch x accumulation", "Slowest, off", "Slowest, on", "Passes, on", "Shapes, on"],
         ([str(s), f"{c.before:.2f}", f"{c.after:.2f}", f"{c.passes:.2f}", str(c.shapes)] for s, c in counts.items()),
     )
-    few, many = costs = [scaling(Setup(ranks, 2, 4), lengths, hidden) for ranks in (64, 512)]
+    few, many = costs = [scaling(Setup(ranks, 2, 4), sizes, hidden) for ranks in (64, 512)]
     print_table(
         ["Examples", "Milliseconds to plan", "Bytes, rank 0", "Bytes, busiest other rank"],
         ([str(c.examples), f"{c.seconds * 1e3:.1f}", str(c.first_bytes), str(c.other_bytes)] for c in costs),

@@ -7,14 +7,16 @@ from dataclasses import replace
 from statistics import mean, median
 from typing import NamedTuple
 
+from optimum_gaudi.balancing.dealer import Cluster
 from optimum_gaudi.balancing.orders import Dispatcher, Order, Report
-from optimum_gaudi.balancing.plan import Cluster
 from optimum_gaudi.batching.buckets import Buckets
 from optimum_gaudi.batching.packing import Example, Planner, Room
 
 STEPS, PER_NODE, WINDOW = 200, 8, 8192
 PARAMETERS = 8 * 10**9  # only decides whether examples may leave their node
+HEAD_SHARE = 0.21  # SmolLM2-135M's
 BYTES_PER_TOKEN = 24  # its id, mask and label
+Size = tuple[int, int]  # an example's tokens and labels
 Work = list[list[int]]  # the positions of each rank's passes
 
 
@@ -46,14 +48,16 @@ class Costs(NamedTuple):
 def dispatcher(setup: Setup, hidden_size: int) -> Dispatcher:
     planner = Planner(WINDOW, 4 * hidden_size, Buckets((), WINDOW) if setup.buckets else None)
     nodes = [[*range(first, first + PER_NODE)] for first in range(0, setup.ranks, PER_NODE)]
-    return Dispatcher(planner, Cluster(nodes, PARAMETERS, meets_each_pass=True), tp_size=1, by_rows=False)
+    return Dispatcher(
+        planner, Cluster(nodes, PARAMETERS, meets_each_pass=True, head_share=HEAD_SHARE), tp_size=1, by_rows=False
+    )
 
 
-def draw_step(setup: Setup, lengths: list[int], generator: random.Random) -> list[Report]:
+def draw_step(setup: Setup, sizes: list[Size], generator: random.Random) -> list[Report]:
     def report() -> Report:
-        drawn = (generator.choices(lengths, k=setup.batch) for _ in range(setup.accumulation))
-        batches = [(len(own), max(own), [[length, length] for length in own]) for own in drawn]
-        return Report(objection=None, packs=True, labelled=True, batches=batches)
+        drawn = (generator.choices(sizes, k=setup.batch) for _ in range(setup.accumulation))
+        batches = [(len(own), max(own)[0], [[length, labels, length] for length, labels in own]) for own in drawn]
+        return Report(objection=None, packs=True, batches=batches)
 
     return [report() for _ in range(setup.ranks)]
 
@@ -72,12 +76,12 @@ def slowest(work: Work) -> int:
     return sum(map(max, zip(*work, strict=True)))
 
 
-def count(setup: Setup, lengths: list[int], hidden_size: int) -> Counts:
+def count(setup: Setup, sizes: list[Size], hidden_size: int) -> Counts:
     generator, dispatch = random.Random(0), dispatcher(setup, hidden_size)
     planner, steps, shapes, tokens = dispatch.planner, list[tuple[Work, Work]](), set[tuple[int, int]](), 0
     for _ in range(STEPS):
-        reports = draw_step(setup, lengths, generator)
-        read = [[[size[0] for size in sizes] for _, _, sizes in report["batches"]] for report in reports]
+        reports = draw_step(setup, sizes, generator)
+        read = [[[size[0] for size in own] for _, _, own in report["batches"]] for report in reports]
         before = [[shape(batch, planner) for batch in batches] for batches in read]
         after = [
             [
@@ -98,11 +102,11 @@ def count(setup: Setup, lengths: list[int], hidden_size: int) -> Counts:
     return Counts(*excess, mean(len(new[0]) for _, new in steps), len(shapes), typical)
 
 
-def scaling(setup: Setup, lengths: list[int], hidden_size: int) -> Costs:
+def scaling(setup: Setup, sizes: list[Size], hidden_size: int) -> Costs:
     """The medians of 21 steps. The bytes are those that a rank sends and receives."""
     generator, dispatch, samples = random.Random(0), dispatcher(setup, hidden_size), []
     for _ in range(21):
-        reports = draw_step(setup, lengths, generator)
+        reports = draw_step(setup, sizes, generator)
         start = time.process_time()
         orders = dispatch(reports)
         seconds = time.process_time() - start

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from typing import TypedDict
 
 from ..batching.packing import Planner
-from .plan import Cluster, Plan, Step, plan_step
+from .dealer import Cluster
+from .plan import Plan, Step, plan_step
 from .sizes import MicroBatch, Size
 
 Name = tuple[int, int, int]  # of an example: its replica, its micro-batch there, and its place in that
@@ -14,8 +15,7 @@ Name = tuple[int, int, int]  # of an example: its replica, its micro-batch there
 class Report(TypedDict):
     objection: str | None  # why the step must stay as it is
     packs: bool
-    labelled: bool
-    batches: list[tuple[int, int, list[list[int]]]]  # rows, width, and each example's width followed by its lengths
+    batches: list[tuple[int, int, list[list[int]]]]  # rows, width, and each example's width, labels and lengths
 
 
 class PassOrder(TypedDict):
@@ -45,7 +45,7 @@ class Dispatcher:
         objection = next(filter(None, (report["objection"] for report in reports)), None)
         step = [_micro_batches(replica, report) for replica, report in enumerate(reports[:: self.tp_size])]
         plan = None
-        if objection is None and self._is_regular(step) and any(report["labelled"] for report in reports):
+        if objection is None and self._is_regular(step):
             plan = plan_step(step, self.planner, all(report["packs"] for report in reports), self.cluster)
         orders = [Order(objection=objection, passes=[], sends=[]) for _ in step]
         if plan is not None:
@@ -53,9 +53,10 @@ class Dispatcher:
         return [order for order in orders for _ in range(self.tp_size)]
 
     def _is_regular(self, step: Step) -> bool:
-        """Under a mean over rows, the examples of a smaller micro-batch weigh more than the others."""
+        """Under a mean over rows, the examples of a smaller micro-batch weigh more. With no labels the loss is NaN."""
         sizes = {len(batch.examples) for batches in step for batch in batches}
-        return len({*map(len, step)}) == 1 and (len(sizes) == 1 or not self.by_rows)
+        labelled = any(example.labels for batches in step for batch in batches for example in batch.examples)
+        return labelled and len({*map(len, step)}) == 1 and (len(sizes) == 1 or not self.by_rows)
 
     def _write(self, orders: list[Order], plan: Plan, per_batch: int) -> None:
         for room, shares in plan.passes:
@@ -76,5 +77,5 @@ def _micro_batches(replica: int, report: Report) -> list[MicroBatch]:
     ]
 
 
-def _size(name: Name, width: int, *lengths: int) -> Size:
-    return Size(*name, width, lengths, sum(lengths))
+def _size(name: Name, width: int, labels: int, *lengths: int) -> Size:
+    return Size(*name, width, labels, lengths, sum(lengths))

@@ -2,6 +2,7 @@
 
 import heapq
 from bisect import bisect_right, insort
+from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import replace
 from math import ceil, inf, sqrt
@@ -41,22 +42,27 @@ class PackedDealer(Dealer):
 
     def deal(self, pools: list[Pool], most: int) -> list[Pass] | None:
         everyones, passes = [_Waiting(pool, self._work) for pool in pools], list[Pass]()
+        totals = defaultdict[int, float](float)
         while left := [waiting for waiting in everyones if waiting.examples]:
             if len(passes) == most:
                 return None
             needed = max(map(self._passes_needed, left))
-            if needed == 1 and (last := self._all_at_once(everyones)):
-                return [*passes, self._tightened(last)]
+            if needed == 1 and (last := self._last_pass(everyones, totals)):
+                return [*passes, self._handed_out(self._tightened(last), pools, totals)]
             # If an even split did not fit into one pass, a tight one may.
             room, level = self._level(left, needed) if needed > 1 else (self.room, inf)
             shares = {at: share for waiting in everyones for at, share in self._fill(waiting, room, level).items()}
-            passes.append(self._tightened(Pass(room, shares)))
+            passes.append(self._handed_out(self._tightened(Pass(room, shares)), pools, totals))
         return passes
 
     def _work(self, example: Size) -> float:
         """With buckets only the shape counts, so it is filled by positions."""
         square = 0 if self.planner.buckets else example.positions / self.rows_each / 2
         return example.positions * (self.planner.attention_width + square)
+
+    def _work_with_head(self, example: Size) -> float:
+        head = 0 if self.planner.buckets else example.labels * self.cluster.head_share * self.planner.attention_width
+        return self._work(example) + head
 
     def _capacity(self, room: Room) -> int:
         """The positions that several examples can take together."""
@@ -109,16 +115,21 @@ class PackedDealer(Dealer):
                 waiting.put_back(share.pop())
         return shares
 
-    def _all_at_once(self, everyones: list[_Waiting]) -> Pass | None:
+    def _last_pass(self, everyones: list[_Waiting], totals: dict[int, float]) -> Pass | None:
+        """Ranks that only meet at its end can make up in it for the earlier ones, unless all have one shape."""
+        makes_up = not (self.cluster.meets_each_pass or self.planner.buckets)
+        return (self._all_at_once(everyones, totals) if makes_up else None) or self._all_at_once(everyones, {})
+
+    def _all_at_once(self, everyones: list[_Waiting], so_far: dict[int, float]) -> Pass | None:
         """Longest first, each to the emptiest replica."""
         shares: dict[int, list[Size]] = {replica: [] for waiting in everyones for replica in waiting.replicas}
         for waiting in everyones:
-            loads = [(0.0, replica) for replica in waiting.replicas]
+            loads = sorted((so_far.get(replica, 0.0), replica) for replica in waiting.replicas)
             for example in reversed(waiting.examples):
                 work, replica = heapq.heappop(loads)
                 shares[replica].append(example)
                 if (len(shares[replica]) + 1) * self.rows_each <= self.most_rows:
-                    heapq.heappush(loads, (work + self._work(example), replica))
+                    heapq.heappush(loads, (work + self._work_with_head(example), replica))
         return Pass(self.room, shares) if all(self._fits(share, self.room) for share in shares.values()) else None
 
     def _tightened(self, dealt: Pass) -> Pass:
@@ -137,7 +148,7 @@ class PackedDealer(Dealer):
 
     def cost(self, share: list[Size], room: Room | None) -> float:
         if not (self.planner.buckets and share):
-            return sum(map(self._work, share))
+            return sum(map(self._work_with_head, share))
         if room and room.exact:
             return room.rows * room.width * (self.planner.attention_width + room.width)
         rows = _rows(share) or [Example(0, 0, 1)]

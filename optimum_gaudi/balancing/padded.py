@@ -1,5 +1,6 @@
 """Deals for a model that computes padding, so that a share costs its rows times the widest of them."""
 
+from collections import defaultdict
 from math import ceil, inf
 
 from ..batching.packing import Room
@@ -26,7 +27,8 @@ class PaddedDealer(Dealer):
             shares.sort(key=lambda share: -self.cost(share, self.room))
             for at in range(needed * count):
                 passes[at // count].shares[pool.replicas[at % count]] = shares[at] if at < len(shares) else []
-        return passes
+        totals = defaultdict[int, float](float)
+        return [self._handed_out(dealt, pools, totals) for dealt in passes]
 
     def _evenly(self, widest_first: list[Size], count: int) -> list[list[Size]]:
         low, high = 0.0, self._cost(self.room.rows, self.room.width)

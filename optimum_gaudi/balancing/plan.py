@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from ..batching.packing import Planner, Room
-from .dealer import Dealer, Pool
+from .dealer import Cluster, Dealer, Pool
 from .packed import PackedDealer
 from .padded import PaddedDealer
 from .sizes import MicroBatch, Pass
@@ -21,13 +21,6 @@ _OPERATIONS_PER_SECOND, _BYTES_PER_SECOND, _BYTES_PER_POSITION = 3e14, 1e9, 2 * 
 
 
 @dataclass(frozen=True)
-class Cluster:
-    nodes: list[list[int]]  # the replicas on each
-    parameters: int  # that one rank computes with
-    meets_each_pass: bool  # whether the ranks wait for each other in each pass, or only in a step's last
-
-
-@dataclass(frozen=True)
 class Plan:
     passes: list[Pass]
     dealer: Dealer
@@ -39,13 +32,13 @@ def plan_step(step: Step, planner: Planner, packs: bool, cluster: Cluster) -> Pl
     groups = [[*range(len(step))]] if pays_across_nodes(step, cluster) else cluster.nodes
     pools = [Pool(group, [e for at in group for batch in step[at] for e in batch.examples]) for group in groups]
     most_rows, rows_each = room.rows * min(2 * count, _MOST_ROWS), len(pools[0].examples[0].lengths)
-    dealer = (PackedDealer if packs else PaddedDealer)(planner, room, most_rows, rows_each)
+    dealer = (PackedDealer if packs else PaddedDealer)(planner, cluster, room, most_rows, rows_each)
     if not (passes := dealer.deal(pools, count)):
         return None
-    costs = _even_out(passes, dealer, groups)
+    after = [[dealer.cost(shares[replica], room) for room, shares in passes] for replica in range(len(step))]
     before = [[dealer.cost_as_it_is(batch) for batch in batches] for batches in step]
     overhead = _PASS_OVERHEAD * planner.attention_width
-    old, new = (slowest(each, cluster.meets_each_pass) + overhead * len(each[0]) for each in (before, costs))
+    old, new = (slowest(each, cluster.meets_each_pass) + overhead * len(each[0]) for each in (before, after))
     return Plan(passes, dealer) if new < (1 - _LEAST_GAIN) * old else None
 
 
@@ -76,17 +69,3 @@ def pays_across_nodes(step: Step, cluster: Cluster) -> bool:
     even = per_replica(range(len(step)))
     late = (max(map(per_replica, cluster.nodes)) - even) * 6 * cluster.parameters / _OPERATIONS_PER_SECOND
     return late > even * len(step) * _BYTES_PER_POSITION / _BYTES_PER_SECOND
-
-
-def _even_out(passes: list[Pass], dealer: Dealer, groups: list[list[int]]) -> list[list[float]]:
-    """Give each pass's largest share to the replica that has had least. Returns each replica's costs."""
-    costs: list[list[float]] = [[] for group in groups for _ in group]
-    totals = [0.0] * len(costs)
-    for room, shares in passes:
-        for group in groups:
-            priced = sorted(((dealer.cost(shares[replica], room), shares[replica]) for replica in group), reverse=True)
-            for replica, (cost, share) in zip(sorted(group, key=totals.__getitem__), priced, strict=True):
-                shares[replica] = share
-                costs[replica].append(cost)
-                totals[replica] += cost
-    return costs

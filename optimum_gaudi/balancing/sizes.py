@@ -12,6 +12,7 @@ class Size(NamedTuple):
     batch: int  # its micro-batch there
     place: int  # in that micro-batch
     width: int  # of its rows, without the padding on their right
+    labels: int  # the positions on which the head runs
     lengths: tuple[int, ...]  # the positions that each row takes when it is packed
     positions: int  # their sum
 

@@ -5,12 +5,14 @@ stand for the passes, and nothing runs for those before them.
 """
 
 from collections.abc import Iterator, Mapping
-from typing import NamedTuple
+from typing import NamedTuple, cast
+
+from transformers import PreTrainedModel
 
 from .. import ranks
+from ..balancing.dealer import Cluster
 from ..balancing.exchange import Exchange, Parcel
 from ..balancing.orders import Dispatcher, Name, Order, Report
-from ..balancing.plan import Cluster
 from ..batching.buckets import Batch
 from ..batching.calls import UnsuitableError
 from ..batching.known import find_foreign
@@ -42,13 +44,15 @@ class Balancer:
         for replica, node in enumerate(self.exchange.nodes[::tp_size]):
             nodes.setdefault(node, []).append(replica)
         weights = trainer._gaudi.parameter_count or sum(weight.numel() for weight in trainer.model.parameters())
-        cluster = Cluster([*nodes.values()], weights // tp_size, batches.layout.meets_each_pass)
+        config = cast(PreTrainedModel, self.shortcuts.inner).config.get_text_config()
+        head = getattr(config, "vocab_size", 0) * getattr(config, "hidden_size", 0)
+        cluster = Cluster([*nodes.values()], weights // tp_size, batches.layout.meets_each_pass, min(head / weights, 1))
         self.dispatcher = Dispatcher(self.shortcuts.planner, cluster, tp_size, self.form.by_rows)
 
     def deal(self, batches: list[object], shares: list[Share], count: Count) -> list[DealtPass]:
         """This rank's passes, or none if the step stays as it is. Every rank must call this."""
         own: Parcel = {}
-        report = Report(objection=None, packs=False, labelled=False, batches=[])
+        report = Report(objection=None, packs=False, batches=[])
         try:
             self.rules.check_step(count)
             report = self._report([*map(on_host, batches)], shares, own)
@@ -65,7 +69,7 @@ class Balancer:
     def _report(self, batches: list[Batch], shares: list[Share], own: Parcel) -> Report:
         """Also puts this rank's examples into `own`."""
         replica, each, packer = ranks.rank() // self.tp_size, self.form.rows_each, self.shortcuts.packer
-        report = Report(objection=None, packs=True, labelled=False, batches=[])
+        report = Report(objection=None, packs=True, batches=[])
         examples = [*map(self.form.cut, batches)]
         packed = self._packed_lengths(batches)
         for number, (batch, share, cut) in enumerate(zip(batches, shares, examples, strict=True)):
@@ -77,9 +81,9 @@ class Balancer:
             own |= {_key((replica, number, place)): example for place, example in enumerate(cut)}
             widths = [example["input_ids"].shape[1] for example in cut]
             lengths = packed[number] if packed else widths * each
-            sizes = [[end, *lengths[place :: len(cut)]] for place, end in enumerate(widths)]
+            labels = self.form.labelled(batch)[:, 1:].sum(1).view(each, -1).sum(0).tolist()
+            sizes = [[end, labels[place], *lengths[place :: len(cut)]] for place, end in enumerate(widths)]
             report["batches"].append((rows, width, sizes if share.row_weight else []))
-            report["labelled"] |= bool(share.row_weight and self.form.labelled(batch)[:, 1:].any())
         report["packs"] = bool(packed)
         return report
 

@@ -7,8 +7,8 @@ from dataclasses import replace
 
 import pytest
 
+from optimum_gaudi.balancing.dealer import Cluster
 from optimum_gaudi.balancing.orders import Dispatcher
-from optimum_gaudi.balancing.plan import Cluster
 from optimum_gaudi.batching.buckets import Buckets
 from optimum_gaudi.batching.packing import Example, Planner, Room
 
@@ -19,27 +19,33 @@ LONGEST = 2**16
 def reports_of(generator, replicas, batch, accumulation, packs=True, each=1, cut=512, median=100):
     def micro_batch():
         lengths = [[min(int(generator.lognormvariate(0, 0.8) * median) + 1, cut) for _ in range(each)] for _ in rows]
-        return len(rows) * each, max(map(max, lengths)), [[max(own), *own] for own in lengths]
+        return (
+            len(rows) * each,
+            max(map(max, lengths)),
+            [[max(own), generator.randint(1, sum(own)), *own] for own in lengths],
+        )
 
     rows = range(batch)
     return [
-        {"objection": None, "packs": packs, "labelled": True, "batches": [micro_batch() for _ in range(accumulation)]}
+        {"objection": None, "packs": packs, "batches": [micro_batch() for _ in range(accumulation)]}
         for _ in range(replicas)
     ]
 
 
-def dispatcher(replicas, buckets=False, hidden=576, per_node=None, parameters=10**10, tp_size=1, by_rows=False):
+def dispatcher(
+    replicas, buckets=False, hidden=576, per_node=None, parameters=10**10, tp_size=1, by_rows=False, lockstep=True
+):
     planner = Planner(LONGEST, 4 * hidden, Buckets((), LONGEST) if buckets else None)
     nodes = [
         [*range(at, min(at + (per_node or replicas), replicas))] for at in range(0, replicas, per_node or replicas)
     ]
-    return Dispatcher(planner, Cluster(nodes, parameters, meets_each_pass=True), tp_size, by_rows)
+    return Dispatcher(planner, Cluster(nodes, parameters, lockstep, head_share=0.2), tp_size, by_rows)
 
 
 def shape_of(dealt, reports, planner):
     """What the blocks compute."""
     sizes = [reports[replica]["batches"][number][2][place] for replica, number, place in dealt["examples"]]
-    lengths = [length for size in sizes for length in size[1:]]
+    lengths = [length for size in sizes for length in size[2:]]
     if not lengths:
         return 0, 0
     if not reports[0]["packs"]:
@@ -64,6 +70,7 @@ def random_step(seed):
             rows, width, examples = report["batches"][-1]
             report["batches"][-1] = (max(kept := generator.randrange(rows), 1), width, examples[:kept])
     options = {"per_node": generator.choice([None, 2, 4]), "parameters": generator.choice([10, 10**11])}
+    options["lockstep"] = generator.random() < 0.5
     return reports, dispatcher(
         replicas, generator.random() < 0.5, generator.choice([32, 4096]), by_rows=each == 2, **options
     )
@@ -145,8 +152,8 @@ def test_the_slowest_rank_does_little_more_than_an_even_share(replicas, batch, a
 
 
 def test_a_long_row_counts_for_more_than_its_tokens():
-    batches = [(3, 3000, [[3000, 3000], [1000, 1000], [1000, 1000]]), (3, 1000, [[1000, 1000]] * 3)]
-    reports = [{"objection": None, "packs": True, "labelled": True, "batches": [batch]} for batch in batches]
+    batches = [(3, 3000, [[3000, 1, 3000], [1000, 1, 1000], [1000, 1, 1000]]), (3, 1000, [[1000, 1, 1000]] * 3)]
+    reports = [{"objection": None, "packs": True, "batches": [batch]} for batch in batches]
     shares = [order["passes"][0]["examples"] for order in dispatcher(2, hidden=256)(reports)]
     assert [(0, 0, 0)] in shares
 
@@ -171,3 +178,14 @@ def test_one_rank_can_keep_a_step_as_it_is(change):
     reports = reports_of(random.Random(0), 4, 1, 8)
     reports[3] |= change
     assert dispatcher(4)(reports) == [{"objection": change.get("objection"), "passes": [], "sends": []}] * 4
+
+
+def test_ranks_that_meet_once_a_step_get_even_sums_of_tokens_and_labels():
+    generator, dispatch, slowest, even = random.Random(0), dispatcher(2, hidden=10**6, lockstep=False), 0, 0
+    for _ in range(50):
+        reports = reports_of(generator, 2, 1, 8)
+        names = [[name for dealt in order["passes"] for name in dealt["examples"]] for order in dispatch(reports)]
+        sizes = [[reports[replica]["batches"][number][2][0] for replica, number, _ in own] for own in names]
+        work = [sum(length + 0.2 * labels for _, labels, length in own) for own in sizes]
+        slowest, even = slowest + max(work), even + sum(work) / 2
+    assert slowest / even < 1.02
