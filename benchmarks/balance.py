@@ -11,6 +11,7 @@ import math
 import os
 import subprocess
 import sys
+from itertools import zip_longest
 from pathlib import Path
 
 import rows
@@ -26,11 +27,12 @@ SETUPS = {
     Setup(8, 8, 1): (1.1, 1),
     Setup(64, 2, 4): (1.1, 4),
 }
-STOCKS = ("stock", "stock-rebalance", "stock-by-length", "stock-flattened")
+STOCKS = ("stock-rebalance", "stock", "stock-by-length", "stock-flattened")
+# Where routes differ by less than the machine's speed drifts, they run twice, in opposite orders.
 LAUNCHES = {
     "fsdp": ("off", "on"),
-    "ddp": ("on", *STOCKS),
-    "full-length": ("off", "on"),
+    "ddp": ("on", *STOCKS, "stock-rebalance", "on"),
+    "full-length": ("off", "on", "on", "off"),
 }
 
 
@@ -54,15 +56,15 @@ def time_figures(options: argparse.Namespace) -> list[Figure]:
         return results[launch].get(route, {}).get(name, [math.nan])
 
     def seconds(launch: str, route: str) -> float:
-        return sum(column(launch, route, "seconds"))
+        return sum(column(launch, route, "seconds")) / LAUNCHES[launch].count(route)
 
     def gap(launch: str, route: str) -> float:
-        pairs = zip(column(launch, route, "losses"), column(launch, "on", "losses"), strict=True)
+        pairs = zip_longest(column(launch, route, "losses"), column(launch, "on", "losses"), fillvalue=math.nan)
         return worst(abs(theirs - own) for theirs, own in pairs)
 
     print_table(
         ["Launch", "Route", "Seconds"],
-        ([launch, route, f"{seconds(launch, route):.1f}"] for launch, routes in LAUNCHES.items() for route in routes),
+        ([launch, route, f"{seconds(launch, route):.1f}"] for launch in LAUNCHES for route in results[launch]),
     )
     best = min(seconds("ddp", route) for route in STOCKS)
     full = seconds("full-length", "off") / seconds("full-length", "on")

@@ -25,7 +25,7 @@ ROUTES = {
     "stock": {},
     "stock-rebalance": {"train_sampling_strategy": "batch_rebalance"},
     "stock-by-length": {"train_sampling_strategy": "group_by_length"},
-    # Stock's only way to fewer passes: a step's examples in one row. That takes more memory than batch 1.
+    # Fewer passes under stock: a rank's examples of a step in one row. That takes more memory than batch 1.
     "stock-flattened": {"per_device_train_batch_size": 8, "gradient_accumulation_steps": 1},
 }
 STEPS, PER_STEP = 8, 16
@@ -70,15 +70,14 @@ def main() -> None:
     disable_progress_bars()
     examples = rows.load(options.data, hf.AutoTokenizer.from_pretrained(options.model))
     examples = random.Random(0).sample(examples, STEPS * PER_STEP)
-    order = options.routes
-    if options.launch == "full-length":  # the difference is smaller than the machine's drift, so they take turns
-        examples, order = rows.full_length(examples)[: 2 * PER_STEP], [*order, *reversed(order)]
-    results: dict[str, dict[str, list[float]]] = {route: {"seconds": [], "losses": []} for route in order}
+    if options.launch == "full-length":
+        examples = rows.full_length(examples)[:PER_STEP]
+    results: dict[str, dict[str, list[float]]] = {}
     with redirect_stdout(sys.stderr):  # the trainers' logs, which leaves stdout to the result
-        timed(options.launch, order[0], options.model, examples[:2])  # a process's first run imports and allocates
-        for route in order:
-            for key, values in timed(options.launch, route, options.model, examples).items():
-                results[route][key] += values
+        timed(options.launch, "on", options.model, examples[:2])  # a process's first run imports and allocates
+        for route in options.routes:
+            found = timed(options.launch, route, options.model, examples)
+            results[route] = found | {"seconds": results.get(route, {}).get("seconds", []) + found["seconds"]}
     if os.environ["RANK"] == "0":
         print(json.dumps(results))
 
