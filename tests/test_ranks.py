@@ -35,6 +35,21 @@ def test_every_rank_names_both_calls():
         assert "'odd one'" in error and "'usual'" in error and "Every rank must" in error
 
 
+def _ask_then_fail(failing):
+    dist.init_process_group("gloo")
+    answers = [ranks.ask_rank_zero("sums", ranks.rank() + at, lambda all: [sum(all) * n for n in all]) for at in (0, 1)]
+    if ranks.rank() == failing:
+        return answers, ranks.share_failure(OSError("disk full"))
+    return answers, _error_of(lambda: ranks.ask_rank_zero("sums", 0, list))
+
+
+@pytest.mark.parametrize("failing", [0, 2])
+def test_rank_zero_answers_each_rank_and_passes_a_failure_on(failing):
+    for rank, (answers, error) in enumerate(on_ranks(3, _ask_then_fail, failing)):
+        assert answers == [3 * rank, 6 * (rank + 1)]
+        assert rank == failing or "disk full" in error
+
+
 def _save_on_one_rank_only(job):
     trainer = job.trainer()
     return _error_of(trainer.save_model if ranks.rank() == 0 else trainer.evaluate)

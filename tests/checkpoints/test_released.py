@@ -11,6 +11,7 @@ from transformers import AutoModelForCausalLM
 
 from optimum_gaudi import GaudiConfig, GaudiTrainer, GaudiTrainingArguments, from_pretrained
 
+from ..support.observe import messages
 from ..support.ranks import on_ranks
 from ..support.runs import forget_earlier_runs
 
@@ -32,9 +33,9 @@ def losses_of(trainer):
     return [entry["loss"] for entry in trainer.state.log_history if "loss" in entry]
 
 
-def _resume(name, output_dir):
+def _resume(name, output_dir, rows=None, **settings):
     record = record_of(name)
-    args = GaudiTrainingArguments(str(output_dir), save_strategy="no", **record["args"])
+    args = GaudiTrainingArguments(str(output_dir), save_strategy="no", **record["args"] | settings)
     model = from_pretrained(AutoModelForCausalLM, RELEASED / "base")
     if "lora" in record:
         from peft import LoraConfig, get_peft_model
@@ -43,7 +44,7 @@ def _resume(name, output_dir):
     for weight in model.parameters():
         if weight.requires_grad:
             torch.nn.init.zeros_(weight)  # or a run that ignored the checkpoint would reach the same end
-    data = [{"input_ids": row, "labels": row} for row in json.loads((RELEASED / "tokens.json").read_text())]
+    data = [{"input_ids": row, "labels": row} for row in rows or json.loads((RELEASED / "tokens.json").read_text())]
     trainer = GaudiTrainer(model, args, train_dataset=data, gaudi_config=record.get("gaudi_config"))
     trainer.train(resume_from_checkpoint=str(RELEASED / name / "checkpoint-3"))
     trainer.save_model()
@@ -71,6 +72,24 @@ def test_a_checkpoint_resumes_to_the_end_of_the_unbroken_run(resumed, name):
         torch.testing.assert_close(losses[name], record_of(name)["losses"], **CLOSE)
     (weights,) = (folder / name).glob("*.safetensors")
     torch.testing.assert_close(load_file(weights), load_file(RELEASED / name / "final_weights.safetensors"), **CLOSE)
+
+
+def _resume_on_uneven_rows(folder):
+    rows = json.loads((RELEASED / "tokens.json").read_text())
+    rows, said = [row * (6 if at % 4 < 2 else 1) for at, row in enumerate(rows)], {}
+    for name in ("fsdp1", "fsdp2"):
+        for balance in (None, False):
+            with messages() as said[name, balance]:
+                _resume(name, folder / f"{name}-{balance}", rows, balance_steps=balance)
+    return "".join(said["fsdp1", None]), "".join(said["fsdp2", None])
+
+
+def test_a_run_goes_on_balanced_unless_that_would_change_how_fp8_rounds(tmp_path):
+    plain, fp8 = on_ranks(2, _resume_on_uneven_rows, tmp_path)[0]
+    assert "balance_steps deals" in plain and "balance_steps is off: FP8 would round otherwise" in fp8
+    for name, tolerance in (("fsdp1", 1e-4), ("fsdp2", 0)):
+        sides = (load_file(*(tmp_path / f"{name}-{balance}").glob("*.safetensors")) for balance in (None, False))
+        torch.testing.assert_close(*sides, atol=tolerance, rtol=0)
 
 
 @each_layout

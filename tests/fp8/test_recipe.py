@@ -74,7 +74,7 @@ def _casts_and_copies(job):
 @pytest.mark.parametrize("name", ["one", "fsdp2", slow("ddp"), slow("fsdp1"), slow("zero2"), slow("zero3")])
 def test_the_engine_casts_whole_weights_once_a_step_and_keeps_no_copy_of_shards(job, on_layout, name):
     expected = (8, {(False, False)}) if name in ("fsdp1", "fsdp2", "zero3") else (2, {(True, True)})
-    assert on_layout(name, _casts_and_copies, job(max_steps=3, **ACCUMULATING))[0] == expected
+    assert on_layout(name, _casts_and_copies, job(max_steps=3, balance_steps=False, **ACCUMULATING))[0] == expected
 
 
 @pytest.mark.slow
