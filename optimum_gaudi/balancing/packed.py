@@ -8,7 +8,7 @@ from dataclasses import replace
 from math import ceil, inf, sqrt
 from operator import attrgetter
 
-from ..batching.packing import PREFERRED_WIDTH, Example, Room
+from ..batching.packing import PREFERRED_WIDTH, Arrangement, Example, Room
 from .dealer import Dealer, Pool
 from .sizes import MicroBatch, Pass, Size
 
@@ -150,7 +150,7 @@ class PackedDealer(Dealer):
         if not (self.planner.buckets and share):
             return sum(map(self._work_with_head, share))
         if room and room.exact:
-            return room.rows * room.width * (self.planner.attention_width + room.width)
+            return self.planner.cost(Arrangement([[]] * room.rows, room.width, len(share) * self.rows_each > room.rows))
         rows = _rows(share) or [Example(0, 0, 1)]
         return self.planner.cost(replace(self.planner, room=room).arrange(rows, len(rows), masked=False))
 
@@ -158,7 +158,7 @@ class PackedDealer(Dealer):
         return self.cost(batch.examples, None)
 
     def filled_rows(self, rows: int) -> int:
-        return self.most_rows
+        return self.room.rows if rows <= self.room.rows else self.most_rows
 
 
 def _rows(share: list[Size]) -> list[Example]:

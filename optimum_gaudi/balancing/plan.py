@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from ..batching.packing import Planner, Room
+from ..batching.packing import PREFERRED_WIDTH, Planner, Room
 from .dealer import Cluster, Dealer, Pool
 from .packed import PackedDealer
 from .padded import PaddedDealer
@@ -37,7 +37,7 @@ def plan_step(step: Step, planner: Planner, packs: bool, cluster: Cluster) -> Pl
         return None
     after = [[dealer.cost(shares[replica], room) for room, shares in passes] for replica in range(len(step))]
     before = [[dealer.cost_as_it_is(batch) for batch in batches] for batches in step]
-    overhead = _PASS_OVERHEAD * planner.attention_width
+    overhead = _PASS_OVERHEAD * (planner.attention_width + min(room.width, PREFERRED_WIDTH))
     old, new = (slowest(each, cluster.meets_each_pass) + overhead * len(each[0]) for each in (before, after))
     return Plan(passes, dealer) if new < (1 - _LEAST_GAIN) * old else None
 
@@ -50,11 +50,11 @@ def slowest(costs: Sequence[Sequence[float]], meets_each_pass: bool) -> float:
 def largest_room(step: Step, planner: Planner) -> Room:
     """As wide as the widest micro-batch, and with no more positions or attention than the largest has."""
     shapes = {(batch.rows, batch.width) for batches in step for batch in batches}
+    shapes = {(rows, planner.buckets.length(width) if planner.buckets else width) for rows, width in shapes}
     widest, attention = max(width for _, width in shapes), planner.attention_width
     positions = max(rows * width for rows, width in shapes)
     cost = max(rows * width * (attention + width) for rows, width in shapes)
-    rows = min(positions // widest, cost // (widest * (attention + widest)))
-    return Room(rows, planner.buckets.length(widest) if planner.buckets else widest)
+    return Room(min(positions // widest, cost // (widest * (attention + widest))), widest)
 
 
 def pays_across_nodes(step: Step, cluster: Cluster) -> bool:

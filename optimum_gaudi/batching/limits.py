@@ -13,6 +13,7 @@ _POSITIONS = ("max_position_embeddings", "max_seq_len", "max_target_positions", 
 _TOP_KEYS = ("index_topk", "indexer_budget", "keep_window_size")
 _WINDOWS = ("sliding_window", "attention_chunk_size", "window_size", "floor_scale", "index_block_size")
 _BLOCKS = ("block_size", "global_block_size", "local_attn_chunk_length", "lsh_attn_chunk_length")
+_CHUNKS, _USUAL_CHUNK = ("chunk_size", "mamba_chunk_size"), 64  # the delta rule's is in no config
 
 
 @dataclass(frozen=True)
@@ -20,6 +21,7 @@ class Limits:
     longest: int  # a wider batch stays as it is, and no batch is made wider
     window: int  # up to this width, a token can move within its row
     block: int  # the size of the blocks in which the model works, if it has room for several, or 0
+    chunk: int  # a state-space layer pads each row to a multiple of this, which takes memory but changes no result
 
     @classmethod
     def of(cls, model: nn.Module) -> "Limits":
@@ -33,7 +35,9 @@ class Limits:
 
         longest = min([UNLIMITED, *settings(_POSITIONS + _TOP_KEYS), *_rope_limits(model)])
         block = max((size for size in settings(_BLOCKS) if 4 * size <= longest), default=0)
-        return cls(longest, min([longest, *settings(_WINDOWS)]), block)
+        scans = any(isinstance(module, nn.Conv1d) for module in model.modules())
+        chunk = max(settings(_CHUNKS), default=_USUAL_CHUNK) if scans else 1
+        return cls(longest, min([longest, *settings(_WINDOWS)]), block, chunk)
 
 
 def _rope_limits(model: nn.Module) -> Iterator[int]:

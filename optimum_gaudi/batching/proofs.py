@@ -37,7 +37,10 @@ def sample(model: PreTrainedModel) -> Batch:
 
 
 def pad_token(model: PreTrainedModel | None) -> int:
-    return max(getattr(model and model.config.get_text_config(), "pad_token_id", None) or 0, 0)
+    """Or else 0. A config may name one that its embedding lacks, if the script itself never pads."""
+    config = model and model.config.get_text_config()
+    token = getattr(config, "pad_token_id", None) or 0
+    return token if 0 <= token < getattr(config, "vocab_size", token + 1) else 0
 
 
 @dataclass(frozen=True)

@@ -143,10 +143,11 @@ class Shortcuts:
         inner, decoder, probe, packer = self.inner, self.decoder, self.probe, self.packer
         assert inner is not None and decoder is not None, "only a causal language model is asked"
         draws = bool(packer and packer.rules.draws)
+        site = self.model if class_name(type(self.model)).startswith("peft.") else inner  # AdaLoRA adds to the loss
 
         def loss_of(batch: Batch, count: torch.Tensor) -> torch.Tensor:
             nonlocal draws
-            outputs = probe.run(inner, batch | {"num_items_in_batch": count, "use_cache": False, "return_dict": True})
+            outputs = probe.run(site, batch | {"num_items_in_batch": count, "use_cache": False, "return_dict": True})
             require(not probe.changed_buffers, "the model keeps statistics of its batches")
             if inner.training and not on_all_ranks(not probe.drew_random_numbers):
                 draws = True

@@ -19,6 +19,7 @@ from ..batching.known import find_foreign
 from ..batching.packing import Room
 from ..batching.pipeline import BatchPipeline, on_host
 from ..batching.proofs import pad_token
+from ..tensors import round_up
 from . import upstream
 from .balance_rules import OPTION, BalanceRules
 from .shares import Count, Share
@@ -71,7 +72,7 @@ class Balancer:
         replica, each, packer = ranks.rank() // self.tp_size, self.form.rows_each, self.shortcuts.packer
         report = Report(objection=None, packs=True, batches=[])
         examples = [*map(self.form.cut, batches)]
-        packed = self._packed_lengths(batches)
+        packed, chunk = self._packed_lengths(batches), 1 if packer else self.shortcuts.limits.chunk
         for number, (batch, share, cut) in enumerate(zip(batches, shares, examples, strict=True)):
             rows, width = batch["input_ids"].shape
             if width > self.shortcuts.limits.longest:
@@ -79,11 +80,11 @@ class Balancer:
             if self.form.reads_padding(batch) and not (packer and packer.rules.keeps_padding):
                 raise UnsuitableError("padding has labels or predicts one (set those labels to -100)")
             own |= {_key((replica, number, place)): example for place, example in enumerate(cut)}
-            widths = [example["input_ids"].shape[1] for example in cut]
+            widths = [round_up(example["input_ids"].shape[1], chunk) for example in cut]
             lengths = packed[number] if packed else widths * each
             labels = self.form.labelled(batch)[:, 1:].sum(1).view(each, -1).sum(0).tolist()
             sizes = [[end, labels[place], *lengths[place :: len(cut)]] for place, end in enumerate(widths)]
-            report["batches"].append((rows, width, sizes if share.row_weight else []))
+            report["batches"].append((rows, round_up(width, chunk), sizes if share.row_weight else []))
         report["packs"] = bool(packed)
         return report
 

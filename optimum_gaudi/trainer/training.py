@@ -121,6 +121,8 @@ class TrainingRun:
     def _deal(self) -> None:
         """Only now, since a callback's `on_step_begin` may have changed what is allowed."""
         step, self._to_deal = self._to_deal, None
+        if self.trainer.control.should_training_stop or self.trainer.control.should_epoch_stop:
+            return  # stock runs the first micro-batch alone then, and keeps its gradient
         if step and self.balancer and (dealt := self.balancer.deal(step[0], self.shares, step[1])):
             self._dealt, self._metrics = dealt, self.trainer._library.pass_metrics(self.trainer, len(self.shares))
 

@@ -30,7 +30,7 @@ def test_no_step_waits_for_the_device(job, on_layout):
 
 def _peak(job):
     gc.collect()
-    lengths, before = [512, *[60] * 7], torch.hpu.memory_allocated()
+    lengths, before = [*[60] * 7, 512], torch.hpu.memory_allocated()
     rows = [{"input_ids": [3 + at] * length, "labels": [3 + at] * length} for at, length in enumerate(lengths)]
     trainer = job.trainer(train_dataset=rows)
     torch.hpu.reset_peak_memory_stats()

@@ -9,6 +9,8 @@ import pytest
 
 from optimum_gaudi.balancing.dealer import Cluster
 from optimum_gaudi.balancing.orders import Dispatcher
+from optimum_gaudi.balancing.plan import largest_room
+from optimum_gaudi.balancing.sizes import MicroBatch
 from optimum_gaudi.batching.buckets import Buckets
 from optimum_gaudi.batching.packing import Example, Planner, Room
 
@@ -149,6 +151,11 @@ def test_the_slowest_rank_does_little_more_than_an_even_share(replicas, batch, a
         shapes.update(*dealt)
     assert 1 <= slowest / even <= excess and sum(counts) / len(counts) <= passes
     assert not buckets or len(shapes - {(0, 0)}) <= 4
+
+
+def test_the_limit_is_taken_after_buckets_have_rounded_each_micro_batch():
+    step = [[MicroBatch(3, 31, []), MicroBatch(1, 36, [])]]
+    assert largest_room(step, dispatcher(1, buckets=True).planner) == Room(1, 64)
 
 
 def test_a_long_row_counts_for_more_than_its_tokens():

@@ -5,12 +5,13 @@ from functools import partial
 import pytest
 import torch
 import transformers as hf
+from peft import AdaLoraConfig, get_peft_model
 
 from ..batching.updates import at_step, cross_entropy
 from ..support.marks import slow
 from ..support.models import collate, examples
 from ..support.ranks import rank
-from ..trainer.compare import assert_same
+from ..trainer.compare import assert_same, one_process
 from .runs import ACCUMULATION, DEALS, STEPS, oracle, run, uneven_rows
 
 pytestmark = pytest.mark.host
@@ -137,6 +138,27 @@ def test_a_hook_on_one_rank_stops_it_on_all(job, on_layout):
     assert_same(results, oracle(job(), 2))
     deals, stops = lines_about_it(results[0])
     assert DEALS in deals and "leaves a step as it is: lm_head has a hook" in stops
+
+
+def test_adalora_adds_its_penalty_in_each_pass_and_so_keeps_them(job):
+    def adapted():
+        config = AdaLoraConfig(target_modules=["q_proj"], total_step=STEPS, task_type="CAUSAL_LM")
+        return get_peft_model(job().model(stock=True), config)
+
+    ours = run(job(), 1, model=adapted())
+    assert_same([ours], one_process(run, job(), 1, model=adapted())[:2])
+    assert "not all divided by num_items_in_batch" in lines_about_it(ours)[0]
+
+
+def end_the_epoch(trainer):
+    trainer.control.should_epoch_stop = trainer.state.epoch < 1
+
+
+def test_a_callback_that_ends_the_epoch_as_a_step_begins(job):
+    keywords = {"change": at_step(2, end_the_epoch)}
+    ours = run(job(num_train_epochs=2), 1, **keywords)
+    assert_same([ours], oracle(job(num_train_epochs=2), 1, **keywords))
+    assert DEALS in ours.said
 
 
 def test_each_replicas_own_mean_stays_its_own(job, on_layout):

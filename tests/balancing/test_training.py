@@ -9,9 +9,10 @@ import transformers as hf
 from ..support.internals import judge_exchanges_between_nodes
 from ..support.layouts import LAYOUTS
 from ..support.marks import sim, slow
-from ..support.models import collate
+from ..support.models import VOCABULARY, collate
+from ..support.observe import token_shapes
 from ..support.ranks import on_ranks
-from ..trainer.compare import assert_same
+from ..trainer.compare import assert_same, one_process
 from .runs import ACCUMULATION, DEALS, STEPS, oracle, run, uneven_rows
 
 MICRO_BATCHES = ACCUMULATION * STEPS - 1
@@ -81,6 +82,29 @@ def test_other_models_and_batches(job, kind, settings, keywords):
     assert DEALS in ours.said
 
 
+@pytest.mark.slow
+def test_a_pad_token_that_the_embedding_lacks(job):
+    unpadded = job("bloom", config={"pad_token_id": VOCABULARY})
+    ours = run(unpadded, 1)
+    assert_same([ours], oracle(unpadded, 1))
+    assert DEALS in ours.said
+
+
+@pytest.mark.host
+@pytest.mark.slow
+def test_a_state_space_layers_chunks_count_as_padding(job):
+    def mamba():
+        torch.manual_seed(0)
+        sizes = {"hidden_size": 16, "num_heads": 4, "head_dim": 8, "state_size": 4, "n_groups": 1, "chunk_size": 32}
+        return hf.Mamba2ForCausalLM(hf.Mamba2Config(vocab_size=VOCABULARY, num_hidden_layers=1, **sizes))
+
+    rows, model = [{"input_ids": [5] * size, "labels": [5] * size} for size in (64, *[8] * 7)], mamba()
+    with token_shapes(model) as shapes:
+        ours = run(job(gradient_accumulation_steps=8), 1, rows=rows, model=model)
+    assert_same([ours], one_process(run, job(gradient_accumulation_steps=8), 1, rows=rows, model=mamba())[:2])
+    assert sorted(shapes) == [(1, 8), (1, 64), (2, 8), (2, 8), (2, 8)]
+
+
 def test_rows_wider_than_a_sliding_window(job):
     windowed = job("gemma2", config={"sliding_window": 8})
     ours = run(windowed, 2)
@@ -93,7 +117,7 @@ def test_a_rank_that_is_dealt_nothing(job, on_layout, layout):
     """The first pass takes 40 tokens and 20 + 19, which leaves one example for the second."""
     rows = [{"input_ids": [*range(3, 3 + size)], "labels": [*range(3, 3 + size)]} for size in (40, 20, 19, 5)]
     sequential = job(train_sampling_strategy="sequential", num_train_epochs=2)
-    results = on_layout(layout, run, sequential.but(shape_buckets=False), 2, rows=rows)
+    results = on_layout(layout, run, sequential.but(shape_buckets=False, balance_steps=True), 2, rows=rows)
     assert_same(results, oracle(sequential, 2, rows=rows))
     assert sorted(result.shapes[1] for result in results) == [(1, 1), (1, 5)]
 
@@ -128,11 +152,12 @@ def test_no_pass_is_larger_than_stocks_largest_of_that_step(job, ours):
         assert max(rows * width for rows, width in run(job(**ours), 2, rows=step).shapes) <= largest
 
 
-@pytest.mark.parametrize("layout", ["fsdp2", "ddp"])
+@pytest.mark.host
+@pytest.mark.parametrize("layout", ["fsdp2", slow("ddp")])
 def test_the_log_says_by_how_much_the_slowest_rank_exceeded_the_mean(job, on_layout, layout):
     found = {}
     for on in (None, False):
-        settings = {"balance_steps": on, "logging_steps": STEPS, "shape_buckets": False}
+        settings = {"balance_steps": on, "logging_steps": STEPS}
         results = on_layout(layout, run, job(**settings), 2, rows=uneven_rows(2 * ACCUMULATION * STEPS))
         if on is False or layout == "fsdp2":  # each pass is one row, or DDP's steps cannot be told apart
             work = torch.tensor([[rows * width for rows, width in result.shapes] for result in results]).float()
