@@ -35,12 +35,17 @@ class LogitRule:
         return logits if self.scale == 1 else logits * self.scale
 
 
-def labelled_positions(labels: torch.Tensor, capacity: int = 0) -> tuple[torch.Tensor, torch.Tensor]:
-    """The flat positions that predict a label, and those labels.
+def predicted(labels: torch.Tensor) -> torch.Tensor:
+    """The label that each position predicts."""
+    return nn.functional.pad(labels[:, 1:], (0, 1), value=IGNORED)
+
+
+def labelled_positions(targets: torch.Tensor, capacity: int = 0) -> tuple[torch.Tensor, torch.Tensor]:
+    """The flat positions that predict a label, and those labels. `targets` are the `predicted` ones.
 
     With a `capacity`, the positions that the blocks compute, they are filled up with ignored ones to one of two sizes.
     """
-    shifted = nn.functional.pad(labels[:, 1:], (0, 1), value=IGNORED).flatten()
+    shifted = targets.flatten()
     positions = (shifted != IGNORED).nonzero()[:, 0]
     slots = max(len(positions), 1)  # with none, the graph would miss the model and ranks would wait for its gradients
     slots = next(size for size in (capacity * 5 // 8, capacity, slots) if size >= slots)
@@ -48,6 +53,14 @@ def labelled_positions(labels: torch.Tensor, capacity: int = 0) -> tuple[torch.T
     unlabelled, spare = (shifted == IGNORED).nonzero()[:, 0], torch.arange(slots - len(positions))
     positions = torch.cat([positions, unlabelled[spare % len(unlabelled)]])
     return positions, shifted[positions]
+
+
+@dataclass
+class Selection:
+    """What `labelled_positions` gives, on the device. The decoder's call replaces it if its output stays packed."""
+
+    positions: torch.Tensor
+    targets: torch.Tensor
 
 
 class _SummedLoss(torch.autograd.Function):
@@ -114,17 +127,17 @@ def intercepted(
 
 
 def chunked_loss(
-    model: nn.Module, head: nn.Linear, rule: LogitRule, positions: torch.Tensor, targets: torch.Tensor
+    model: nn.Module, head: nn.Linear, rule: LogitRule, selection: Selection
 ) -> AbstractContextManager[None]:
-    """A context in which `model` computes its loss on these positions, in chunks."""
+    """A context in which `model` computes its loss on the selected positions, in chunks."""
 
     def summed(hidden: torch.Tensor) -> torch.Tensor:
-        chosen = hidden.reshape(-1, hidden.shape[-1]).index_select(0, positions)
-        return _SummedLoss.apply(chosen, head.weight, head.bias, targets, rule)
+        chosen = hidden.reshape(-1, hidden.shape[-1]).index_select(0, selection.positions)
+        return _SummedLoss.apply(chosen, head.weight, head.bias, selection.targets, rule)
 
     def averaged(total: torch.Tensor, *_: object, num_items_in_batch: int | None = None, **__: object) -> torch.Tensor:
-        return total / ((targets != IGNORED).sum() if num_items_in_batch is None else num_items_in_batch)
+        return total / ((selection.targets != IGNORED).sum() if num_items_in_batch is None else num_items_in_batch)
 
     # The model's own forward passes this on to `averaged`. It is NaN so that any other use could not go unnoticed.
-    poison = torch.full((1, 1, head.out_features), torch.nan, device=positions.device)
+    poison = torch.full((1, 1, head.out_features), torch.nan, device=selection.positions.device)
     return intercepted(model, head, summed, poison, averaged)

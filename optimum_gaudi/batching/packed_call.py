@@ -16,6 +16,7 @@ from ..tensors import compute_dtype
 from .block_mask import with_blocks
 from .buckets import IGNORED, Batch, map_outputs
 from .calls import Call, HostCopies, UnsuitableError, setting, tensors_of
+from .chunked_loss import predicted
 from .known import Code, find_foreign
 from .limits import Limits
 from .packing import Arrangement, Packing, Planner, find_examples
@@ -48,6 +49,7 @@ class Packer:
     other_dropout_is_fine: bool
     checked: set[type]  # the kinds of module that the probe saw
     shares: bool = False  # whether rows that begin alike may have those positions computed once
+    feeds_head: bool = False  # whether the decoder's output goes to the head unchanged
     reads: PaddingReads | None = None  # None while the loss is known to read no padding
 
     def plan(self, batch: Batch, only_labels: bool, tokens: torch.Tensor | None = None) -> Plan:
@@ -142,7 +144,7 @@ class Packer:
         plan = self.plan(batch, only_labels, copies.read(tokens) if shares and "input_ids" in tensors else None)
         return plan._replace(embeds_first=bool(code.on_embedding) and "input_ids" in tensors)
 
-    def run(self, forward: Forward, call: Call, plan: Plan) -> object:
+    def run(self, forward: Forward, call: Call, plan: Plan, unpack: bool = True) -> object:
         packing, packed = self._packed(call, plan)
         with ExitStack() as stack:
             if plan.embeds_first:
@@ -150,7 +152,13 @@ class Packer:
             if not plan.arrangement.masked:
                 stack.enter_context(self.layout.device.without_padding())
             outputs = forward(**call | packed)
-        return self._unpacked(outputs, packing)
+        return self._unpacked(outputs, packing) if unpack else outputs
+
+    @torch.compiler.disable
+    def targets(self, plan: Plan, labels: torch.Tensor) -> torch.Tensor:
+        """On the host: the label that each packed position predicts."""
+        packing = Packing.of(plan.arrangement, plan.real, plan.real.long())
+        return predicted(labels).flatten()[packing.source].masked_fill(packing.segments < 0, IGNORED)
 
     @torch.compiler.disable
     def _packed(self, call: Call, plan: Plan) -> tuple[Packing, Call]:

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import replace
+from functools import partial
 
 import torch
 from accelerate.utils import send_to_device
@@ -11,7 +12,7 @@ from ..overrides import override
 from ..settings import BatchSettings
 from .buckets import Batch, Padding
 from .calls import HostCopies, UnsuitableError
-from .chunked_loss import chunked_loss, labelled_positions
+from .chunked_loss import Selection, chunked_loss, labelled_positions, predicted
 from .known import Code, Foreign, find_foreign
 from .packed_call import Packer
 from .packing import Room
@@ -68,17 +69,25 @@ class BatchPipeline:
             if unseen and self.padder and padding and padding.site is self.model:
                 given = batch = self.padder.pad(batch, padding, batch.get("attention_mask"), full_rows, width)[0]
                 padding = None
+            select = None
             if chunks and self.shortcuts.head:
                 capacity = (capacity or batch["labels"].numel()) if self.padder else 0
-                chosen = self.device.to_device(labelled_positions(batch["labels"], capacity))
-                stack.enter_context(chunked_loss(*self.shortcuts.head, *chosen))
+                selection = Selection(*self.device.to_device(labelled_positions(predicted(batch["labels"]), capacity)))
+                stack.enter_context(chunked_loss(*self.shortcuts.head, selection))
+                # Unpacked, a balanced pass's hidden state would be larger than that of any micro-batch.
+                if packer and packer.planner.room and packer.feeds_head and not packer.reads:
+                    select = partial(self._select, selection, capacity)
             inputs = self.layout.to_device(given)
             copies = stack.enter_context(self._working_on(batch, inputs))
-            route = Route(copies, self.verdicts, full_rows, packer, only_labels=chunks)
+            route = Route(copies, self.verdicts, full_rows, packer, only_labels=chunks, select=select)
             stack.enter_context(route.taken(self.padder, padding))
             yield inputs
         self.shape, self.positions = route.shape, route.positions
         self.check_reads(wait=bool(packer and packer.reads and not packer.reads.confirmed))
+
+    @torch.compiler.disable
+    def _select(self, selection: Selection, capacity: int, targets: torch.Tensor) -> None:
+        selection.positions, selection.targets = self.device.to_device(labelled_positions(targets, capacity))
 
     def packed_lengths(self, batches: list[Batch], foreign: list[Foreign], own_head: bool) -> list[list[int]] | None:
         """Of each batch's rows, if neither the blocks nor the head will compute padding, however the rows are mixed.

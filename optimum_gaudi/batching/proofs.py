@@ -127,8 +127,8 @@ def prove_sharing(probe: Probe, decoder: PreTrainedModel, rules: PackingRules) -
     require(same(expected, packing.unpack(probe.run(decoder, call)[HIDDEN])), "that changes this model's outputs")
 
 
-def prove_head(probe: Probe, model: PreTrainedModel) -> tuple[nn.Linear, LogitRule]:
-    """That the logits serve stock's loss alone, on the labels as they were given."""
+def prove_head(probe: Probe, model: PreTrainedModel) -> tuple[nn.Linear, LogitRule, torch.Tensor]:
+    """That the logits serve stock's loss alone, on the labels as they were given. Also gives the head's input."""
     require(model.loss_function is ForCausalLMLoss, "it has its own loss_function")
     head = model.get_output_embeddings()
     if hasattr(head, "modules_to_save") and len(head.active_adapters) == 1:  # PEFT's trained copy
@@ -141,7 +141,7 @@ def prove_head(probe: Probe, model: PreTrainedModel) -> tuple[nn.Linear, LogitRu
     # Known logits in, and what reaches the loss out. The NaN shows any other use of them.
     known = torch.linspace(-80, 80, head.out_features)
     known[:3] = torch.tensor([2.0**-10, 2.0**30, torch.nan])
-    seen = []
+    seen, inputs = [], []
 
     def look(
         hidden: torch.Tensor, logits: torch.Tensor, labels: torch.Tensor, *_: object, **rest: object
@@ -149,6 +149,7 @@ def prove_head(probe: Probe, model: PreTrainedModel) -> tuple[nn.Linear, LogitRu
         as_given = hidden.shape[:2] == labels.shape and labels.tolist() == batch["labels"].tolist()
         if as_given and rest.get("shift_labels") is None and rest.get("ignore_index", IGNORED) == IGNORED:
             seen.append(logits.as_subclass(torch.Tensor).flatten().float().cpu())
+            inputs.append(hidden)
         return logits.new_zeros(())
 
     with intercepted(model, head, lambda hidden: hidden, known.to(probe.torch_device, copy=True)[None, None], look):
@@ -159,7 +160,7 @@ def prove_head(probe: Probe, model: PreTrainedModel) -> tuple[nn.Linear, LogitRu
     rule = LogitRule(scale, None if top > scale / 2 else top * 2.0**30)
     follows = torch.allclose(rule(known), seen[0], rtol=1e-5, atol=1e-5, equal_nan=True)
     require(follows, "it changes logits other than by a scale or cap")
-    return head, rule
+    return head, rule, inputs[0]
 
 
 def prove_sum(

@@ -1,6 +1,6 @@
 """Takes over the calls of the model that one batch leads to, and packs or pads each of them."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
@@ -22,6 +22,7 @@ class Route:
     full_rows: int
     packer: Packer | None = None
     only_labels: bool = False  # whether the outputs serve nothing but stock's loss
+    select: Callable[[torch.Tensor], None] | None = None  # tells the head its packed targets, if it can take those
     shape: object = None  # what the blocks got last
     positions: int = 0  # in that, if it was tokens
 
@@ -55,7 +56,9 @@ class Route:
             return packer.watch(unpacked(*positional, **keywords), plan)
         self.shape, self.positions = shape, plan.arrangement.positions
         if has_padding or shape != plan.real.shape or plan.arrangement.shares:
-            return packer.run(own, call, plan)
+            if self.select:
+                self.select(packer.targets(plan, self.copies.batch["labels"]))
+            return packer.run(own, call, plan, unpack=self.select is None)
         with packer.layout.device.without_padding():
             return own(*positional, **keywords)
 

@@ -1,6 +1,8 @@
 """Decides at start-up which shortcuts the model allows."""
 
+from collections.abc import Sequence
 from contextlib import ExitStack
+from typing import cast
 
 import torch
 from torch import nn
@@ -136,7 +138,11 @@ class Shortcuts:
             if packer := self.packer:  # its probe has run the decoder on the same rows
                 stack.enter_context(temporary_forward(decoder, lambda *_, **__: packer.rules.sample_output))
             self.probe.train(False, decoder)  # foreign code in it may count its training passes
-            return inner, *prove_head(self.probe, inner)
+            head, rule, given = prove_head(self.probe, inner)
+        if packer:
+            hidden = cast(Sequence[torch.Tensor], packer.rules.sample_output)[0]
+            packer.feeds_head = torch.equal(*(t.as_subclass(torch.Tensor).float().cpu() for t in (given, hidden)))
+        return inner, head, rule
 
     def prove_sum(self, silenced: list[Foreign]) -> bool:
         """Of the model's own loss. Returns whether a training pass draws random numbers."""

@@ -40,11 +40,11 @@ def _peak(job):
 
 
 @pytest.mark.simulator
-def test_the_peak_of_device_memory_stays_below_that_of_the_plain_batches(job):
-    run = job(config={"vocab_size": 2000}, max_steps=1, **SMALL_BATCHES | {"gradient_accumulation_steps": 8})
-    plain, _ = _peak(run.but(balance_steps=False, skip_padding=False, chunked_loss=False, shape_buckets=False))
-    ours, said = _peak(run)
-    assert DEALS in said and ours <= plain
+def test_the_peak_of_device_memory_grows_by_a_shared_rows_masks_at_most(job):
+    layers, settings = 4, SMALL_BATCHES | {"gradient_accumulation_steps": 8}
+    run = job(config={"vocab_size": 2000, "hidden_size": 256, "num_hidden_layers": layers}, max_steps=1, **settings)
+    (unbalanced, _), (ours, said) = _peak(run.but(balance_steps=False)), _peak(run)
+    assert DEALS in said and ours <= unbalanced + layers * 512 * 512 * 4
 
 
 def _swap(length):

@@ -104,8 +104,10 @@ def test_the_chunked_loss_keeps_loss_and_gradients(job, monkeypatch, seed):
     rule = [chunking.LogitRule(), chunking.LogitRule(0.25), chunking.LogitRule(2.0, 1.5)][seed // 8]
     with model.lm_head.register_forward_hook(lambda module, inputs, logits: rule(logits)):
         expected = loss_and_gradients(model, batch)
-    positions = chunking.labelled_positions(batch["labels"], batch["labels"].numel() * (seed % 4 == 1))
-    with chunking.chunked_loss(model, model.lm_head, rule, *positions):
+    positions = chunking.labelled_positions(
+        chunking.predicted(batch["labels"]), batch["labels"].numel() * (seed % 4 == 1)
+    )
+    with chunking.chunked_loss(model, model.lm_head, rule, chunking.Selection(*positions)):
         torch.testing.assert_close(loss_and_gradients(model, batch), expected, atol=1e-5, rtol=1e-4)
 
 

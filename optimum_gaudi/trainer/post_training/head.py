@@ -14,7 +14,7 @@ from transformers.utils import ModelOutput
 
 from ...batching.buckets import IGNORED, map_outputs
 from ...batching.calls import HostCopies
-from ...batching.chunked_loss import labelled_positions
+from ...batching.chunked_loss import labelled_positions, predicted
 from ...batching.known import foreign_origin
 from ...batching.packing import move
 from ...batching.shortcuts import Shortcuts
@@ -84,6 +84,6 @@ def _call(
 def _selection(labels: torch.Tensor, few_shapes: bool) -> tuple[torch.Tensor, ...]:
     """One row of slots with their positions and labels, and for each position its slot and whether it has none."""
     count = int((labels[:, 1:] != IGNORED).sum())
-    positions, targets = labelled_positions(labels, max(1 << count.bit_length(), _FEWEST_SLOTS) * few_shapes)
+    positions, targets = labelled_positions(predicted(labels), max(1 << count.bit_length(), _FEWEST_SLOTS) * few_shapes)
     slots = torch.full((labels.numel(),), -1).index_put((positions[:count],), torch.arange(count)).view(labels.shape)
     return positions[None], targets[None], slots.clamp(min=0), slots < 0
