@@ -74,6 +74,8 @@ def time_figures(options: argparse.Namespace) -> list[Figure]:
         ),
         Figure("Speed on 2 DDP ranks over stock's best", best / seconds("ddp", "on"), ">=", 1.2),
         Figure("Speed on full-length rows over balance_steps=False", full, ">=", 0.98),
+        # The passes are the same there, so this is the whole difference, without the machine's drift.
+        Figure("Share of that run spent on balancing", column("full-length", "on", "overhead")[0], "<=", 0.02),
         Figure("Largest difference in the losses", worst([gap("fsdp", "off"), gap("ddp", "stock")]), "<=", 1e-4),
     ]
 

@@ -9,15 +9,19 @@ import os
 import random
 import sys
 import time
-from contextlib import redirect_stdout
+from contextlib import AbstractContextManager, redirect_stdout
 from itertools import pairwise
 from pathlib import Path
+from unittest.mock import patch
 
 import routes
 import rows
 import torch
 import transformers as hf
 from datasets import disable_progress_bars
+
+from optimum_gaudi.trainer.balance_rules import BalanceRules
+from optimum_gaudi.trainer.balancing import Balancer
 
 ROUTES = {
     "on": {},
@@ -41,6 +45,19 @@ class Clock(hf.TrainerCallback):
         self.marks.append(time.perf_counter())
 
 
+def clocked(owner: type, name: str, spent: list[float]) -> AbstractContextManager[object]:
+    """Adds the seconds of each call of a method to `spent`."""
+    method = getattr(owner, name)
+
+    def call(*given: object) -> object:
+        start = time.perf_counter()
+        result = method(*given)
+        spent.append(time.perf_counter() - start)
+        return result
+
+    return patch.object(owner, name, call)
+
+
 def timed(launch: str, route: str, name: str, examples: list[rows.Example]) -> dict[str, list[float]]:
     """One epoch, so that every sampler trains on the same rows. The first step's time includes the start-up."""
     tokenizer = hf.AutoTokenizer.from_pretrained(name, pad_token="<|endoftext|>")
@@ -52,9 +69,12 @@ def timed(launch: str, route: str, name: str, examples: list[rows.Example]) -> d
     trainer.add_callback(clock := Clock())
     torch.distributed.barrier()
     clock.on_step_end()
-    trainer.train()
+    spent: list[float] = []
+    with clocked(BalanceRules, "allow_run", spent), clocked(Balancer, "deal", spent):
+        trainer.train()
     return {
         "seconds": [after - before for before, after in pairwise(clock.marks)],
+        "overhead": [sum(spent) / (clock.marks[-1] - clock.marks[0])],
         "losses": [entry["loss"] for entry in trainer.state.log_history if "loss" in entry],
     }
 
