@@ -60,7 +60,9 @@ def test_with_and_without_the_shortcuts(job, on_layout, ours):
 def test_a_stream(job, on_layout, dispatch):
     streamed = job(max_steps=STEPS)
     results = on_layout("ddp", run, streamed.but(accelerator_config={"dispatch_batches": dispatch}), 2, stream=True)
-    assert_balanced(results, oracle(streamed, 2, stream=True))
+    # transformers 5.25 carries a stream's short last step over into the next pass over it, so it runs more batches.
+    stock = one_process(run, streamed, 2, stream=True)
+    assert_balanced(results, stock[:2], most=len(stock.shapes) - 2)
 
 
 @pytest.mark.parametrize(
