@@ -228,7 +228,7 @@ def reference_share(name: str, tokenizer: hf.PreTrainedTokenizerBase) -> dict[st
 
 def measure(options: argparse.Namespace) -> object:
     tokenizer = hf.AutoTokenizer.from_pretrained(options.model, pad_token="<|endoftext|>")
-    examples = rows.read(options.data, tokenizer) if options.data else rows.made_up(tokenizer)
+    examples = rows.load([options.data] if options.data else [], tokenizer)
     if options.route == "long-rows":
         return long_rows(tokenizer)
     if options.route == "positions":

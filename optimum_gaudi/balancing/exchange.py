@@ -1,4 +1,4 @@
-"""Sends examples from host to host, through key-value stores, so that no device waits and no new port must be open."""
+"""Sends examples from host to host, through key-value stores, so that no device waits and nodes need no new link."""
 
 import os
 import socket

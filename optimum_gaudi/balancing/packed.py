@@ -141,8 +141,7 @@ class PackedDealer(Dealer):
             if smaller.rows * smaller.width < room.rows * room.width and all(self._fits(s, smaller) for s in shares):
                 room = smaller
             return Pass(room._replace(exact=room.width <= _FREE_MASK), dealt.shares)
-        attention = self.planner.attention_width
-        allowed = most * (attention + most) <= room.rows * room.width * (attention + room.width)
+        allowed = self.planner.is_within(1, most, room)
         narrow = most <= min(_FREE_MASK, self.planner.window) and self.planner.row_multiple == 1
         return Pass(Room(1, max(most, 1)), dealt.shares) if allowed and narrow else dealt
 

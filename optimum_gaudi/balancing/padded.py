@@ -31,7 +31,7 @@ class PaddedDealer(Dealer):
         return [self._handed_out(dealt, pools, totals) for dealt in passes]
 
     def _evenly(self, widest_first: list[Size], count: int) -> list[list[Size]]:
-        low, high = 0.0, self._cost(self.room.rows, self.room.width)
+        low, high = 0.0, float(self.planner.padded_cost(self.room.rows, self.room.width))
         best = self._cut(widest_first, inf)
         while high - low > 0.002 * high and low < high - 1:
             level = (low + high) / 2
@@ -44,20 +44,17 @@ class PaddedDealer(Dealer):
     def _cut(self, widest_first: list[Size], level: float) -> list[list[Size]]:
         shares, start = [], 0
         while start < len(widest_first):
-            width = widest_first[start].width
-            width = self.planner.buckets.length(width) if self.planner.buckets else width
-            rows = int(min(self.room.rows * self.room.width // width, self.most_rows, level / self._cost(1, width)))
+            width = self.planner.width_for(widest_first[start].width)
+            affordable = level / self.planner.padded_cost(1, width)
+            rows = int(min(self.room.rows * self.room.width // width, self.most_rows, affordable))
             if self.planner.buckets:
                 rows = self.room.rows * 2 ** max((rows // self.room.rows).bit_length() - 1, 0)
             shares.append(widest_first[start : (start := start + max(rows // self.rows_each, 1))])
         return shares
 
-    def _cost(self, rows: int, width: int) -> float:
-        return rows * width * (self.planner.attention_width + width)
-
     def _cost_in_buckets(self, rows: int, width: int) -> float:
-        buckets = self.planner.buckets
-        return self._cost(self.filled_rows(rows), buckets.length(width)) if buckets else self._cost(rows, width)
+        filled = self.filled_rows(rows) if self.planner.buckets else rows
+        return self.planner.padded_cost(filled, self.planner.width_for(width))
 
     def cost(self, share: list[Size], room: Room) -> float:
         return self._cost_in_buckets(len(share) * self.rows_each, share[0].width) if share else 0

@@ -49,12 +49,11 @@ def slowest(costs: Sequence[Sequence[float]], meets_each_pass: bool) -> float:
 
 def largest_room(step: Step, planner: Planner) -> Room:
     """As wide as the widest micro-batch, and with no more positions or attention than the largest has."""
-    shapes = {(batch.rows, batch.width) for batches in step for batch in batches}
-    shapes = {(rows, planner.buckets.length(width) if planner.buckets else width) for rows, width in shapes}
-    widest, attention = max(width for _, width in shapes), planner.attention_width
+    shapes = {(batch.rows, planner.width_for(batch.width)) for batches in step for batch in batches}
+    widest = max(width for _, width in shapes)
     positions = max(rows * width for rows, width in shapes)
-    cost = max(rows * width * (attention + width) for rows, width in shapes)
-    return Room(min(positions // widest, cost // (widest * (attention + widest))), widest)
+    cost = max(planner.padded_cost(rows, width) for rows, width in shapes)
+    return Room(min(positions // widest, cost // planner.padded_cost(1, widest)), widest)
 
 
 def pays_across_nodes(step: Step, cluster: Cluster) -> bool:

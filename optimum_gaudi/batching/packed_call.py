@@ -107,11 +107,11 @@ class Packer:
 
     def lengths(self, batch: Batch, only_labels: bool) -> list[int]:
         """The positions that each row takes. Raises UnsuitableError unless the rows can be packed with any others."""
-        real, buckets = batch["attention_mask"].bool(), self.planner.buckets
+        real = batch["attention_mask"].bool()
         plan, lengths = self.plan(batch, only_labels), [0] * len(real)
         # Padding that is not on the right is read within a window, which another batch's rows might exceed.
         windowed = self.limits.window < self.limits.longest and (plan.keeps_padding or not real[:, 0].all())
-        if windowed or (buckets.length(real.shape[1]) if buckets else real.shape[1]) > self.limits.window:
+        if windowed or self.planner.width_for(real.shape[1]) > self.limits.window:
             raise UnsuitableError(f"rows may be wider than the window of {self.limits.window}")
         for example in chain(*plan.arrangement.rows):
             lengths[example.row] = example.length

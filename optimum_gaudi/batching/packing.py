@@ -87,20 +87,28 @@ class Planner:
             return Arrangement(_spread(examples, self.room.rows).rows, self.room.width, masked or shared)
         rows = min(self.rows_for(len(examples)), round_up(most_rows, self.row_multiple))
         alone = [[example] for example in sorted(examples)] + [[] for _ in range(rows - len(examples))]
-        options = [Arrangement(alone, self.buckets.length(longest) if self.buckets else longest, masked)]
+        options = [Arrangement(alone, self.width_for(longest), masked)]
         if longest <= self.window:
             options += self._bucketed(examples, self.buckets) if self.buckets else self._tight(examples)
         if self.room and all(map(self._outgrows, options)):
             tight = _spread(examples, self.room.rows)
-            options = [replace(tight, width=self.buckets.length(tight.width)) if self.buckets else tight]
+            options = [replace(tight, width=self.width_for(tight.width))]
         return min(options, key=self.cost)
 
     def _outgrows(self, option: Arrangement) -> bool:
-        if self.room is None:
-            return False
-        most = self.room.rows * self.room.width
-        cost, limit = self.attention_width + option.width, self.attention_width + self.room.width
-        return option.positions > most or option.positions * cost > most * limit
+        return self.room is not None and not self.is_within(len(option.rows), option.width, self.room)
+
+    def is_within(self, rows: int, width: int, room: Room) -> bool:
+        """In positions, and with attention's square counted."""
+        cost, limit = self.padded_cost(rows, width), self.padded_cost(room.rows, room.width)
+        return rows * width <= room.rows * room.width and cost <= limit
+
+    def padded_cost(self, rows: int, width: int) -> int:
+        """The `cost` of a batch of that shape which has a mask."""
+        return rows * width * (self.attention_width + width)
+
+    def width_for(self, length: int) -> int:
+        return self.buckets.length(length) if self.buckets else length
 
     def cost(self, option: Arrangement) -> float:
         if self._outgrows(option):
