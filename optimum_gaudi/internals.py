@@ -55,7 +55,8 @@ NAMES = {
     "torch.nn.parallel.distributed": "_ddp_params_and_buffers_to_ignore",
     "transformers.core_model_loading": "_weight_conversions",
     "transformers.distributed.fsdp": "_is_fsdp_managed_module",
-    "transformers.configuration_utils": "_experts_implementation _experts_implementation_internal",
+    "transformers.configuration_utils": """_attn_implementation_internal _experts_implementation
+        _experts_implementation_internal""",
     "transformers.generation.utils": "_previous_max_cache_length",
     "transformers.integrations.moe": "_apply_gate _is_expert_parallel",
     "transformers.integrations.hub_kernels": "_kernels_device",
@@ -340,8 +341,17 @@ def attention_name(config: PreTrainedConfig) -> str:
     return str(config._attn_implementation)
 
 
+def temporary_attention(config: PreTrainedConfig, name: str) -> AbstractContextManager[None]:
+    """For the layers that share this config, and not those of its parts."""
+    return override(config, "_attn_implementation_internal", name)
+
+
+def uses_attention_registry(model: PreTrainedModel) -> bool:
+    return model._can_set_attn_implementation()
+
+
 def can_switch_to_sdpa(model: PreTrainedModel) -> bool:
-    return model._can_set_attn_implementation() and model._supports_sdpa
+    return uses_attention_registry(model) and model._supports_sdpa
 
 
 def experts_name(experts: nn.Module) -> str:

@@ -45,6 +45,11 @@ def find_decoder(model: PreTrainedModel) -> PreTrainedModel | None:
     return parts[-1] if parts else None
 
 
+def text_part(decoder: PreTrainedModel) -> PreTrainedModel:
+    """Of what `find_decoder` gives, without the towers of a model that also takes images or sound."""
+    return decoder.get_decoder() if decoder.config.get_text_config() is not decoder.config else decoder
+
+
 def has_adapters(model: nn.Module) -> bool:
     return bool(getattr(model, "peft_config", None))
 

@@ -44,7 +44,7 @@ class GaudiArgumentsMixin(_Arguments):
     fp8: bool = option(False, "Train the model's linear layers and experts in FP8.")
     fp8_config: dict[str, Any] | str | None = option(None, "FP8 recipe fields and modules to leave out: dict or JSON.")
     tensor_parallel_size: int = option(1, "With fsdp, the ranks that share each layer's matrix products.")
-    context_parallel_size: int = option(1, "With fsdp, the ranks that share one sequence. CUDA only.")
+    context_parallel_size: int = option(1, "The ranks that read the same batch, and share the positions of its rows.")
     use_zero3_leaf_promotion: bool = option(False, "With ZeRO-3, gather each block's weights together.")
     skip_padding: bool | None = switch("Leave out a decoder's padding. By default on where known to be safe.")
     chunked_loss: bool | None = switch("Skip unlabelled logits. By default on if no other code can read them.")

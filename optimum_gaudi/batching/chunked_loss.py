@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from ..context.group import Group
 from ..forwards import Forward, temporary_forward
 from ..internals import temporary_loss_function
 from ..tensors import compute_dtype
@@ -74,9 +75,9 @@ class _SummedLoss(torch.autograd.Function):
         bias: torch.Tensor | None,
         targets: torch.Tensor,
         rule: LogitRule,
+        rows: int,
     ) -> torch.Tensor:
         dtype, wanted = compute_dtype(hidden), ctx.needs_input_grad[:3]
-        rows = max(_CHUNK_ELEMENTS.get(hidden.device.type, _ACCELERATOR_CHUNK_ELEMENTS) // len(weight), 1)
         weight = weight.detach().to(dtype).requires_grad_(wanted[1])
         bias = None if bias is None else bias.detach().to(dtype).requires_grad_(wanted[2])
         total = hidden.new_zeros((), dtype=torch.float32)
@@ -101,7 +102,7 @@ class _SummedLoss(torch.autograd.Function):
         outer = outer.nan_to_num(0.0, 0.0, 0.0)  # a step with no labels divides by zero; its gradients are zero
         for_hidden, *for_head = ctx.saved_tensors
         gradients = (for_head.pop(0) * outer if on else None for on in ctx.needs_input_grad[1:3])
-        return for_hidden.float() * outer, *gradients, None, None
+        return for_hidden.float() * outer, *gradients, None, None, None
 
 
 @contextmanager
@@ -127,13 +128,17 @@ def intercepted(
 
 
 def chunked_loss(
-    model: nn.Module, head: nn.Linear, rule: LogitRule, selection: Selection
+    model: nn.Module, head: nn.Linear, rule: LogitRule, selection: Selection, group: Group | None = None
 ) -> AbstractContextManager[None]:
-    """A context in which `model` computes its loss on the selected positions, in chunks."""
+    """A context in which `model` computes its loss on the selected positions, in chunks. A `group` shares them out."""
+    parts, own = (group.size, group.rank) if group else (1, 0)
 
     def summed(hidden: torch.Tensor) -> torch.Tensor:
-        chosen = hidden.reshape(-1, hidden.shape[-1]).index_select(0, selection.positions)
-        return _SummedLoss.apply(chosen, head.weight, head.bias, selection.targets, rule)
+        positions, targets = (slots.tensor_split(parts)[own] for slots in (selection.positions, selection.targets))
+        chosen = hidden.reshape(-1, hidden.shape[-1]).index_select(0, positions)
+        logits = _CHUNK_ELEMENTS.get(hidden.device.type, _ACCELERATOR_CHUNK_ELEMENTS) // parts
+        total = _SummedLoss.apply(chosen, head.weight, head.bias, targets, rule, max(logits // head.out_features, 1))
+        return group.all_gather(total).sum() if group else total
 
     def averaged(total: torch.Tensor, *_: object, num_items_in_batch: int | None = None, **__: object) -> torch.Tensor:
         return total / ((selection.targets != IGNORED).sum() if num_items_in_batch is None else num_items_in_batch)

@@ -10,6 +10,7 @@ import torch
 from torch import nn
 from transformers import PreTrainedModel
 
+from ..context.masks import Visibility
 from ..forwards import Forward
 from ..layouts.base import Layout
 from ..tensors import compute_dtype
@@ -50,6 +51,7 @@ class Packer:
     checked: set[type]  # the kinds of module that the probe saw
     shares: bool = False  # whether rows that begin alike may have those positions computed once
     feeds_head: bool = False  # whether the decoder's output goes to the head unchanged
+    is_cut: bool = False  # whether context parallelism takes the packed call, for which it needs no square mask
     reads: PaddingReads | None = None  # None while the loss is known to read no padding
 
     def plan(self, batch: Batch, only_labels: bool, tokens: torch.Tensor | None = None) -> Plan:
@@ -163,17 +165,19 @@ class Packer:
     @torch.compiler.disable
     def _packed(self, call: Call, plan: Plan) -> tuple[Packing, Call]:
         device = self.layout.device
-        packing = self.layout.to_device(Packing.of(plan.arrangement, plan.real, self.rules.position_ids(plan.real)))
+        on_host = Packing.of(plan.arrangement, plan.real, self.rules.position_ids(plan.real))
+        packing = self.layout.to_device(on_host)
         packed: Call = {"position_ids": packing.position_ids, "use_cache": False}
         for name in ("input_ids", "inputs_embeds"):
             if isinstance(tokens := call.get(name), torch.Tensor):
                 packed[name] = packing.pack(tokens)
         if not plan.arrangement.masked:
             return packing, packed | {"attention_mask": torch.ones_like(packing.source)}
+        if self.is_cut:
+            return packing, packed | {"attention_mask": Visibility.of(on_host.attended, on_host.segments)}
         dtype = compute_dtype(packing.source, self.decoder.dtype)
         mask = packed_mask(packing.allowed(), dtype, self.decoder, device)
-        any_shape_will_do = not (self.planner.buckets or device.compiles_per_shape or device.settings.torch_compile)
-        if any_shape_will_do and not plan.keeps_padding:
+        if device.takes_any_shape and not (self.planner.buckets or plan.keeps_padding):
             mask = with_blocks(mask, plan.arrangement.lengths(), not plan.arrangement.shares)
         return packing, packed | {"attention_mask": mask}
 

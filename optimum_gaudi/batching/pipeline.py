@@ -1,6 +1,6 @@
 """Decides, for each batch, which shortcuts the code that runs allows, and puts them in place."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
@@ -22,6 +22,7 @@ from .route import Route
 from .shortcuts import Shortcuts
 
 _TOKENS = frozenset({"input_ids", "attention_mask"})
+_PACKED = frozenset(["position_ids", "cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "seq_idx"])
 _READS = "the loss reads the outputs of padded positions"
 
 
@@ -52,17 +53,20 @@ class BatchPipeline:
         """Spans a micro-batch's forward and backward pass, and gives the batch on the device."""
         batch, code = on_host(given), self.shortcuts.sort(foreign)
         chunks = self.shortcuts.may_chunk(code)
-        if chunks and (odd := _other_inputs(batch)):
+        # Rows that a collator has packed are the longest, so their logits matter most where rows are cut.
+        if chunks and (odd := _other_inputs(batch, _PACKED if self.shortcuts.cutter else ())):
             self.verdicts.refuse("chunked_loss", f"batches hold other inputs than tokens, mask and labels ({odd})")
             chunks = False
+        only_labels = chunks and _PACKED.isdisjoint(batch)
         packer = self._packer_for(code)
         foreign = [
             found for found in foreign if not found.is_label_smoothing
         ]  # it ignores padding as stock's loss does
         unseen = (chunks or set(code.readers).isdisjoint(foreign)) and not any(found.is_neftune for found in foreign)
-        padding = self._padding_for(batch, foreign, code, chunks, unseen)
-        width, capacity = self._planned_size(batch, packer if chunks else None)
+        padding = self._padding_for(batch, foreign, code, only_labels, unseen)
+        width, capacity = self._planned_size(batch, packer if only_labels else None)
         with ExitStack() as stack:
+            stack.enter_context(self._cutting(foreign))
             if unseen and self.device.may_ignore_padding(batch):
                 stack.enter_context(self.device.without_padding())
             # Where nobody sees the batch, it is padded itself. Then the head and the loss have few shapes too.
@@ -73,17 +77,21 @@ class BatchPipeline:
             if chunks and self.shortcuts.head:
                 capacity = (capacity or batch["labels"].numel()) if self.padder else 0
                 selection = Selection(*self.device.to_device(labelled_positions(predicted(batch["labels"]), capacity)))
-                stack.enter_context(chunked_loss(*self.shortcuts.head, selection))
+                stack.enter_context(chunked_loss(*self.shortcuts.head, selection, self.layout.context))
                 # Unpacked, a balanced pass's hidden state would be larger than that of any micro-batch.
                 if packer and packer.planner.room and packer.feeds_head and not packer.reads:
                     select = partial(self._select, selection, capacity)
             inputs = self.layout.to_device(given)
             copies = stack.enter_context(self._working_on(batch, inputs))
-            route = Route(copies, self.verdicts, full_rows, packer, only_labels=chunks, select=select)
+            route = Route(copies, self.verdicts, full_rows, packer, only_labels, select)
             stack.enter_context(route.taken(self.padder, padding))
             yield inputs
         self.shape, self.positions = route.shape, route.positions
         self.check_reads(wait=bool(packer and packer.reads and not packer.reads.confirmed))
+
+    def _cutting(self, foreign: list[Foreign]) -> AbstractContextManager[None]:
+        """It goes around a `Route`, so that the packed or padded call is what is cut."""
+        return cutter.cutting(foreign) if (cutter := self.shortcuts.cutter) else nullcontext()
 
     @torch.compiler.disable
     def _select(self, selection: Selection, capacity: int, targets: torch.Tensor) -> None:
@@ -125,7 +133,7 @@ class BatchPipeline:
         code = self.shortcuts.sort(foreign)
         packer = self._packer_for(code) if training else None
         padding = self._padding_for(copies.batch, foreign, code, chunks=False, unseen=False)
-        with Route(copies, self.verdicts, full_rows, packer).taken(self.padder, padding):
+        with self._cutting(foreign), Route(copies, self.verdicts, full_rows, packer).taken(self.padder, padding):
             yield
         self.check_reads(wait=False)
 
@@ -197,12 +205,13 @@ class BatchPipeline:
             self.verdicts.fall_back("skip_padding", reason, "waits")
 
     @contextmanager
-    def evaluating(self, given: object, full_rows: int) -> Iterator[object]:
+    def evaluating(self, given: object, full_rows: int, around: list[Foreign], pads: bool) -> Iterator[object]:
         """Spans a prediction step, and gives the batch on the device. Every position keeps its output."""
-        batch = on_host(given)
-        padding = self.padder.padding_for(batch, find_foreign(self.model), training=False) if self.padder else None
+        batch, inside = on_host(given), find_foreign(self.model)
+        padding = self.padder.padding_for(batch, inside, training=False) if self.padder and pads else None
         inputs = self.layout.to_device(given)
         with (
+            self._cutting(around + inside),
             self._working_on(batch, inputs) as copies,
             Route(copies, self.verdicts, full_rows).taken(self.padder, padding),
         ):
@@ -214,9 +223,8 @@ def on_host(given: object) -> Batch:
     return send_to_device(dict(given), "cpu") if isinstance(given, Mapping) else {}
 
 
-def _other_inputs(batch: Batch) -> str:
+def _other_inputs(batch: Batch, allowed: Collection[str]) -> str:
     shape = getattr(batch.get("input_ids"), "shape", ())
-    odd = [
-        key for key, value in batch.items() if key not in {*_TOKENS, "labels"} or getattr(value, "shape", 0) != shape
-    ]
+    plain = {key for key in (*_TOKENS, "labels") if getattr(batch.get(key), "shape", 0) == shape}
+    odd = [key for key in batch if key not in plain and key not in allowed]
     return ", ".join(odd) or ("" if len(shape) == 2 and "labels" in batch else "or they lack tokens or labels")

@@ -12,7 +12,7 @@ from transformers.loss.loss_utils import ForCausalLMLoss
 from ..devices.base import Device
 from ..forwards import replaced_forward
 from ..internals import BatchNorm, attention_name
-from ..structure import input_embedding, pretrained_model
+from ..structure import input_embedding, pretrained_model, text_part
 from ..tensors import additive_mask
 from .buckets import IGNORED, Batch, Extent, Padding, has_length, pad
 from .chunked_loss import LogitRule, intercepted
@@ -23,15 +23,24 @@ from .probe import Outputs, Probe, UnprovenError, on_all_ranks, require, same
 HIDDEN = ".last_hidden_state"
 OTHER_DROPOUT = "dropout would draw other masks (skip_padding=True accepts that)"
 OWN_DROPOUT = "dropout gives each row masks of its own"
-_MIXING = (nn.Conv1d, nn.RNNBase, nn.MultiheadAttention, BatchNorm)
+MIXING = (nn.Conv1d, nn.RNNBase, nn.MultiheadAttention, BatchNorm)
 _OWN_LOSS = "it does not pass its logits whole to loss_function"
 _SHORT = 8  # the width to which a real batch is cut
 
 
+def _vocabulary(model: PreTrainedModel) -> int:
+    return getattr(model.get_input_embeddings(), "num_embeddings", model.config.get_text_config().vocab_size)
+
+
+def random_tokens(model: PreTrainedModel, *shape: int) -> torch.Tensor:
+    """The same on every rank, and from the middle of the vocabulary, where none has a special meaning."""
+    vocabulary = _vocabulary(model)
+    return torch.randint(vocabulary // 8, vocabulary // 2 + 1, shape, generator=torch.Generator().manual_seed(0))
+
+
 def sample(model: PreTrainedModel) -> Batch:
     """A full row, one that is padded on the right, and one that is padded on the left."""
-    vocabulary = getattr(model.get_input_embeddings(), "num_embeddings", model.config.get_text_config().vocab_size)
-    tokens = torch.randint(vocabulary // 8, vocabulary // 2 + 1, (3, 5), generator=torch.Generator().manual_seed(0))
+    tokens, vocabulary = random_tokens(model, 3, 5), _vocabulary(model)
     mask = torch.tensor([[1, 1, 1, 1, 1], [1, 1, 0, 0, 0], [0, 0, 0, 1, 1]])
     return {"input_ids": tokens.masked_fill(mask == 0, min(pad_token(model), vocabulary - 1)), "attention_mask": mask}
 
@@ -62,8 +71,7 @@ def packed_mask(allowed: torch.Tensor, dtype: torch.dtype, decoder: PreTrainedMo
 
 
 def prove_packing(probe: Probe, decoder: PreTrainedModel, other_dropout_is_fine: bool) -> PackingRules:
-    text = decoder.get_decoder() if decoder.config.get_text_config() is not decoder.config else decoder
-    mixing = any(isinstance(module, _MIXING) for module in text.modules())
+    mixing = any(isinstance(module, MIXING) for module in text_part(decoder).modules())
     require(not mixing, "it has layers that mix neighbouring positions")
     batch = sample(decoder)
     real = batch["attention_mask"].bool()

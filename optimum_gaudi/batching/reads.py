@@ -29,7 +29,9 @@ class PaddingReads:
             every_other = torch.arange(output.shape[-1], device=output.device) % 2
             output = output + output.detach() * (nudge * every_other * skipped[..., None]).to(output.dtype)
 
-        def note(gradient: torch.Tensor) -> None:
+        def note(gradient: torch.Tensor | None) -> None:
+            if gradient is None:  # DDP's search for unused weights visits the outputs that the loss left alone
+                return
             # An overflow in fp16 says nothing.
             sizes = gradient.detach().nan_to_num(0.0, 0.0, 0.0).abs().sum(-1, dtype=torch.float32)
             seen = torch.stack([(sizes * skipped).sum(), (sizes * ~skipped).sum()])

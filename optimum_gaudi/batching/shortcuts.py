@@ -8,6 +8,9 @@ import torch
 from torch import nn
 from transformers import PreTrainedModel
 
+from ..context.cut_call import Cutter
+from ..context.group import Group
+from ..context.proof import prove_cutting
 from ..forwards import temporary_forward
 from ..layouts.base import Layout
 from ..structure import find_decoder, pretrained_model
@@ -36,6 +39,7 @@ class Shortcuts:
         self.packer: Packer | None = None
         self.head: tuple[PreTrainedModel, nn.Linear, LogitRule] | None = None  # if its logits serve stock's loss alone
         self._wants_chunks = False
+        self.cutter = self._prove_cutting(layout.context) if layout.context else None
 
         self.padder: Padder | None = None
         asked = settings.shape_buckets
@@ -45,6 +49,19 @@ class Shortcuts:
         elif wanted:
             buckets = Buckets(asked if isinstance(asked, list) else (), self.limits.longest)
             self.padder = Padder(model, buckets, self.limits, layout, self.probe, self.verdicts)
+
+    def _prove_cutting(self, group: Group) -> Cutter | None:
+        try:
+            return prove_cutting(self.probe, self.decoder, group, self.verdicts)
+        except UnprovenError as reason:
+            if not self.verdicts.second_model:
+                kind = type(self.inner or self.model).__name__
+                raise ValueError(
+                    f"context_parallel_size={group.size} cannot be used with this {kind}: {reason}. "
+                    "Drop the option; activation_checkpointing and fsdp also make room for longer rows."
+                ) from None
+            self.verdicts.fall_back("context_parallel_size", str(reason))
+            return None
 
     @property
     def planner(self) -> Planner:
@@ -103,7 +120,8 @@ class Shortcuts:
         with self.probe.running(training, silenced=set(foreign) - set(code.in_blocks)):
             rules = prove_packing(self.probe, decoder, other_dropout)
             own_loss = any(found.module is None and not found.is_hook for found in foreign)
-            shares = on_all_ranks(own_loss and not code.in_blocks) and self._prove_sharing(decoder, rules)
+            may_share = own_loss and not code.in_blocks and self.cutter is None
+            shares = on_all_ranks(may_share) and self._prove_sharing(decoder, rules)
         return Packer(
             self.model,
             decoder,
@@ -116,6 +134,7 @@ class Shortcuts:
             other_dropout_is_fine=other_dropout,
             checked=set(map(type, decoder.modules())),
             shares=shares,
+            is_cut=self.cutter is not None and self.cutter.decoder is decoder,
         )
 
     def _prove_sharing(self, decoder: PreTrainedModel, rules: PackingRules) -> bool:

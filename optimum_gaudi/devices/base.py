@@ -25,7 +25,7 @@ from ..settings.gaudi_config import GaudiConfig
 from ..structure import first_names, named_tensors, outermost_pretrained, restore_ties
 from ..tensors import additive_mask
 
-FUSED_ATTENTION = "gaudi_fused_sdpa"
+FUSED_ATTENTION, UNFUSED_ATTENTION = "gaudi_fused_sdpa", "gaudi_sdpa"
 OptimizerChoice = tuple[type[Optimizer], dict[str, object]]  # a class and its keyword arguments
 Axes = tuple[str | None, ...]  # for each dimension of a tensor, the mesh axis along which it is sharded
 T = TypeVar("T")
@@ -69,6 +69,10 @@ class Device(ABC):
     def compiles(self) -> bool:
         asked = self.settings.torch_compile
         return self.compile_backend is not None if asked is None else asked
+
+    @property
+    def takes_any_shape(self) -> bool:
+        return not (self.compiles_per_shape or self.settings.torch_compile)
 
     def check(self) -> None:
         """Refuse, or report, the settings that this device cannot follow."""

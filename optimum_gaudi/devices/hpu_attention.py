@@ -15,10 +15,9 @@ from ..internals import attention_name, can_switch_to_sdpa
 from ..settings import HpuSettings
 from ..structure import outermost_pretrained
 from ..tensors import additive_mask, compute_dtype
-from .base import FUSED_ATTENTION
+from .base import FUSED_ATTENTION, UNFUSED_ATTENTION
 from .kernels import Function, Use
 
-UNFUSED_ATTENTION = "gaudi_sdpa"
 _BEYOND_THE_KERNEL = ("position_bias", "softcap", "s_aux")
 MASK_PLANE_BYTES = 2**31  # from this size of a mask's queries by keys, the kernel gives NaN with no error
 

@@ -6,6 +6,7 @@ Where a method takes `stock`, that is stock Trainer's own way. A layout calls it
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from typing import Literal, TypeVar
 
 import torch
@@ -14,12 +15,14 @@ from torch import nn
 from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
+from ..context.group import Group
 from ..devices.base import Device, OptimizerChoice
 from ..loading.transfer import agree_on_model, send_from_rank_zero
 from ..messages import warn_rank_zero
 from ..settings import LayoutSettings
 from ..structure import unique_tensors, unwrapped
 from .appearance import PluginView, showing_shapes
+from .mesh import build_context_mesh, gather_once_per_copy
 from .pieces import Piece
 
 Gather = Callable[..., object]  # collects one batch's predictions or labels from all ranks
@@ -28,7 +31,6 @@ T = TypeVar("T")
 
 class Layout(ABC):
     storage: Literal["whole", "shards", "deepspeed"]  # how checkpoints hold it; see checkpoints/stores.py
-    tp_size = 1  # the ranks that work on the same batch
     row_multiple = 1  # what the rows of this process's batches should divide by
     shards_weights = True
     meets_each_pass = True  # whether every pass has collectives, or only a step's last
@@ -39,6 +41,9 @@ class Layout(ABC):
         self.settings, self.device = settings, device
         self.state_keys: list[str] = []  # the unwrapped model's, kept by the layouts that wrap it
         self.plugin_view = PluginView(settings.fsdp) if settings.fsdp else None
+        self.tp_size = size = settings.context_parallel_size  # the ranks that work on the same batch
+        self.context_mesh = build_context_mesh(device.torch_device.type, size) if size > 1 else None
+        self.context = Group(self.context_mesh.get_group("tp")) if self.context_mesh is not None else None
 
     @abstractmethod
     def describe(self) -> str:
@@ -50,6 +55,8 @@ class Layout(ABC):
         """Tell accelerate which ranks must get the same batches."""
         if self.plugin_view:
             accelerator.state.fsdp_plugin = self.plugin_view.plugin
+        if self.context_mesh is not None:
+            accelerator.state.device_mesh = self.context_mesh  # type: ignore[assignment]
 
     def place(self, model: nn.Module) -> None:
         """Called where stock moves the whole model to the device, which a layout that shards must not do."""
@@ -143,7 +150,7 @@ class Layout(ABC):
         """Called as each evaluation loop starts."""
 
     def gather_metrics(self, accelerator: Accelerator, stock: Gather) -> Gather:
-        return stock
+        return partial(gather_once_per_copy, accelerator, self.tp_size) if self.tp_size > 1 else stock
 
     def reshard(self, model: nn.Module) -> None:
         """Drop the weights that a forward pass with no backward pass left gathered."""

@@ -6,11 +6,10 @@ We shard the model ourselves. accelerate 1.16's FSDP falls back to DDP on CPU ra
 from abc import abstractmethod
 from collections import Counter
 from collections.abc import Callable
-from functools import partial
 
 import torch
 import torch.distributed as dist
-from accelerate import Accelerator, ParallelismConfig
+from accelerate import Accelerator
 from torch import nn
 from torch.optim import Optimizer
 
@@ -24,10 +23,10 @@ from ..settings.fsdp import FsdpOptions
 from ..structure import pretrained_model, unique_tensors
 from . import quantized
 from .appearance import refuse_copies, refuse_whole_weight_methods
-from .base import Gather, Layout
+from .base import Layout
 from .gradients import finish_step
 from .lockstep import Lockstep
-from .mesh import build_mesh, gather_once_per_copy, position
+from .mesh import build_mesh, position
 from .optimizers import require_elementwise
 from .paths import branches, forks, is_unknown, later_blocks, optional_parts
 from .pieces import Piece, local
@@ -45,8 +44,9 @@ class Fsdp(Layout):
 
     def __init__(self, settings: LayoutSettings, device: Device, options: FsdpOptions) -> None:
         super().__init__(settings, device)
-        self.options, self.tp_size = options, settings.tensor_parallel_size
-        self.mesh = build_mesh(device.torch_device.type, options.hybrid, self.tp_size)
+        self.options = options
+        self.tp_size *= settings.tensor_parallel_size
+        self.mesh = build_mesh(device.torch_device.type, options.hybrid, settings.tensor_parallel_size)
         self.low_precision = torch.bfloat16 if settings.mixed_precision == "bf16" else None
         self.units: list[nn.Module] = []
         self.parameters: dict[str, torch.Tensor] = {}
@@ -83,12 +83,8 @@ class Fsdp(Layout):
         return f"FSDP{self.options.version} over {shards} ranks{nodes}, wrapping {wrapped}"
 
     def attach(self, accelerator: Accelerator) -> None:
-        super().attach(accelerator)
         accelerator.state.device_mesh = self.mesh  # type: ignore[assignment]
-        if (size := self.settings.context_parallel_size) > 1:  # weights are still sharded over all the ranks
-            config = ParallelismConfig(dp_shard_size=self.mesh.size() // size, cp_size=size)
-            accelerator.state.parallelism_config = config
-            accelerator.state.device_mesh = config.get_device_mesh(self.device.torch_device.type)
+        super().attach(accelerator)
 
     def check_ready_made_optimizer(self) -> None:
         raise ValueError(
@@ -97,7 +93,7 @@ class Fsdp(Layout):
         )
 
     def plan(self, model: nn.Module) -> None:
-        quantized.require_shardable(model, self.tp_size)
+        quantized.require_shardable(model, self.settings.tensor_parallel_size)
         self.units, self.pieces = find_units(model, self.options), {}
         if (inner := pretrained_model(model)) is not None:
             run_in_step(inner, True)
@@ -183,9 +179,6 @@ class Fsdp(Layout):
             )
         if self.pieces.keys() & self.trainable.keys():  # FSDP1 keeps adapters whole
             require_elementwise(optimizer, f"FSDP{self.options.version}")
-
-    def gather_metrics(self, accelerator: Accelerator, stock: Gather) -> Gather:
-        return partial(gather_once_per_copy, accelerator, self.tp_size) if self.tp_size > 1 else stock
 
     def full_shape(self, name: str, tensor: torch.Tensor) -> torch.Size:
         return self.pieces[name].shape if name in self.pieces else tensor.shape

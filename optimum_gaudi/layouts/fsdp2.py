@@ -33,7 +33,7 @@ class Fsdp2(Fsdp):
 
     def plan(self, model: nn.Module) -> None:
         super().plan(model)
-        if self.tp_size > 1:
+        if self.settings.tensor_parallel_size > 1:
             self.split = TensorParallel(model, self.mesh["tp"])
 
     def shard(self, model: nn.Module, dtypes: dict[str, torch.dtype]) -> nn.Module:

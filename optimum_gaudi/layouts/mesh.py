@@ -29,6 +29,11 @@ def build_mesh(device_type: str, hybrid: bool, tensor_parallel: int = 1) -> Devi
     return init_device_mesh(device_type, tuple(sizes.values()), mesh_dim_names=tuple(sizes))
 
 
+def build_context_mesh(device_type: str, size: int) -> DeviceMesh:
+    """Neighbouring ranks share rows. Their axis is named "tp", since along that one accelerate repeats a batch."""
+    return init_device_mesh(device_type, (ranks.world_size() // size, size), mesh_dim_names=("dp_shard", "tp"))
+
+
 def position(mesh: DeviceMesh, axis: str) -> tuple[int, int]:
     """The length of an axis, and this rank's place on it."""
     return (mesh[axis].size(), mesh.get_local_rank(axis)) if axis in (mesh.mesh_dim_names or ()) else (1, 0)

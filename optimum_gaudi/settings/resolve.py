@@ -78,22 +78,35 @@ def _validate(args: "GaudiArgumentsMixin") -> None:
     options = FsdpOptions.read(args)
     if options and options.activation_checkpointing:
         args.activation_checkpointing = True
-    if args.context_parallel_size > 1 and (args.use_cpu or not torch.cuda.is_available()):
+    if (size := args.tensor_parallel_size) > 1 and (options is None or options.version == 1):
         raise ValueError(
-            f"context_parallel_size={args.context_parallel_size} needs torch's ring attention, which has kernels for "
-            "CUDA only. Drop it; for long sequences use activation_checkpointing and tensor_parallel_size."
+            f"tensor_parallel_size={size} works on top of FSDP version 2. Pass fsdp=True, and no version of 1."
         )
-    for name in ("tensor_parallel_size", "context_parallel_size"):
-        size = getattr(args, name)
-        if size > 1 and (options is None or options.version == 1):
-            raise ValueError(f"{name}={size} works on top of FSDP version 2. Pass fsdp=True, and no version of 1.")
-    if args.context_parallel_size > 1 and (args.tensor_parallel_size > 1 or (options and options.hybrid)):
-        raise ValueError("context_parallel_size does not go with tensor parallelism or hybrid sharding. Keep one.")
+    if (size := args.context_parallel_size) > 1:
+        _refuse(f"context_parallel_size={size}", _against_cutting_rows(args))
     if args.fsdp and args.parallelism_config is not None:
         raise ValueError(
             "parallelism_config does not go with fsdp here, as the trainer builds the mesh. Use tensor_parallel_size, "
             "context_parallel_size or fsdp='hybrid_shard'."
         )
+
+
+def _against_cutting_rows(args: "GaudiArgumentsMixin") -> dict[str, object]:
+    graphs = "a replayed graph cannot follow the ranks' exchanges"
+    return {
+        "tensor_parallel_size: both would divide the heads": args.tensor_parallel_size > 1,
+        "parallelism_config: the trainer arranges the ranks itself": args.parallelism_config is not None,
+        f"use_hpu_graphs_for_training: {graphs}": args.use_hpu_graphs_for_training,
+        f"use_hpu_graphs_for_inference: {graphs}": args.use_hpu_graphs_for_inference,
+        "flash_attention_fp8: its scales would change when a part of a row is recomputed": args.flash_attention_fp8,
+        "XLA: one process drives all its devices": is_torch_xla_available(),
+    }
+
+
+def _refuse(option: str, conflicts: dict[str, object]) -> None:
+    """Each key names a setting and the reason against it, and its value says whether that setting is on."""
+    for conflict in filter(conflicts.get, conflicts):
+        raise ValueError(f"{option} does not go with {conflict}. Keep one of them.")
 
 
 def _warn_if_idle(args: "GaudiArgumentsMixin", parent: str, on: bool, children: tuple[str, ...]) -> None:

@@ -75,7 +75,12 @@ class Stream(DataLoaderShard):
             self.end()
 
 
-def noting_dataset(prepare: Callable[..., Loader], loader: Loader, *positional: object, **keywords: object) -> Loader:
+def adapt_loader(
+    replica: int, prepare: Callable[..., Loader], loader: Loader, *positional: object, **keywords: object
+) -> Loader:
+    """Stock seeds the workers by rank, but the ranks of one replica must draw the same batch."""
+    if isinstance(seed := loader.worker_init_fn, partial) and "rank" in seed.keywords:
+        loader.worker_init_fn = partial(seed, rank=replica)
     prepared = prepare(loader, *positional, **keywords)
     vars(prepared)[_WHOLE] = loader.dataset
     return prepared

@@ -20,7 +20,7 @@ from . import upstream
 from .checkpointing import Checkpointer, as_meant
 from .constructor import classes_below, resolve_gaudi_config, take_gaudi_config
 from .library import Library
-from .loaders import Loader, even_shard, noting_dataset
+from .loaders import Loader, adapt_loader, even_shard
 from .metrics import Objective, device_metrics, without_keys
 from .replicas import Prediction
 from .resume import Resume
@@ -119,7 +119,7 @@ class GaudiTrainerMixin(_Trainer):
             return self._gaudi.build_optimizer(self, super().create_optimizer, *positional, **keywords)
 
     def _get_dataloader(self, *positional: Any, **keywords: Any) -> Loader:
-        with upstream.preparing_loaders(self, noting_dataset):
+        with upstream.preparing_loaders(self, partial(adapt_loader, ranks.rank() // self.get_tp_size())):
             return super()._get_dataloader(*positional, **keywords)
 
     # Training

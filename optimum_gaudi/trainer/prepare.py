@@ -62,6 +62,8 @@ def prepare(model: nn.Module, args: GaudiArgumentsMixin, layout: Layout, acceler
         "compiling": compiler.description if compiler else "off",
         "sharding": layout.describe(),
     }
+    if layout.context:
+        summary["context"] = f"each row is cut over {layout.context.size} ranks"
     warn_rank_zero("Set-up:" + "".join(f"\n  {topic + ':':<11}{value}" for topic, value in summary.items()))
     return Prepared(model, root, fp8, compiler)
 

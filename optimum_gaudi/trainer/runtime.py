@@ -15,7 +15,7 @@ from torch.optim import Optimizer
 from transformers import PreTrainedModel
 
 from .. import job
-from ..batching.known import Foreign
+from ..batching.known import Foreign, find_foreign
 from ..batching.pipeline import BatchPipeline
 from ..batching.shortcuts import Shortcuts
 from ..batching.verdicts import Verdicts
@@ -243,12 +243,12 @@ class Runtime:
         self.layout.before_evaluation(model, accelerator)
         seconds = self.prepare_second_models(trainer)
         if self.batches is None or self.batches.model is not model:
-            self.batches = self.new_pipelines(trainer, packs=False)
+            self.batches = self.new_pipelines(trainer, packs=self.layout.context is not None)
         for batches in filter(None, (self.batches, *(second.batches for second in seconds))):
             batches.begin_loop(BatchSettings.read(trainer.args))
         generating = getattr(trainer.args, "predict_with_generate", False)
-        padding = self.batches.padder is not None and not generating
-        padded = partial(_padded_prediction, self.batches, trainer.args.eval_batch_size)
+        reshapes = (self.batches.padder is not None and not generating) or self.batches.shortcuts.cutter is not None
+        reshaped = partial(_reshaped_prediction, trainer, self.batches, not generating)
         compiler = None if generating else self.prepare(trainer).compiler
         compiled = compiler and partial(_compiled_prediction, compiler)
         replicas = Replicas(trainer, loader)
@@ -256,10 +256,10 @@ class Runtime:
         accompanied = partial(_accompanied_prediction, trainer, self.batches, around)
         with (
             upstream.around_step(trainer, "prediction_step", accompanied) if around else nullcontext(),
-            upstream.around_step(trainer, "prediction_step", padded) if padding else nullcontext(),
+            upstream.around_step(trainer, "prediction_step", reshaped) if reshapes else nullcontext(),
             upstream.around_step(trainer, "prediction_step", compiled) if compiled else nullcontext(),
             replicas.evaluating(),
-            self.device.keep_on_host(loader) if padding else nullcontext(),
+            self.device.keep_on_host(loader) if reshapes else nullcontext(),
             self.device.evaluating(model, self.layout.no_replay_reason or (_GENERATING if generating else None)),
         ):
             yield replicas
@@ -278,16 +278,24 @@ class Runtime:
         return output
 
 
-def _padded_prediction(
+def _reshaped_prediction(
+    trainer: "GaudiTrainerMixin",
     batches: BatchPipeline,
-    full_rows: int,
+    pads: bool,
     prediction_step: Callable[..., Prediction],
     model: nn.Module,
     inputs: object,
     *positional: object,
     **keywords: object,
 ) -> Prediction:
-    with batches.evaluating(inputs, full_rows) as batch:
+    rows, around = trainer.args.eval_batch_size, upstream.foreign_code(trainer)
+    loss_only = positional[0] if positional else keywords.get("prediction_loss_only")
+    known = not (around or upstream.own_methods(trainer, ["prediction_step"]))
+    if batches.shortcuts.cutter and loss_only and known:  # rows that need cutting have no room for their logits
+        step = batches.training(inputs, rows, find_foreign(batches.model))
+    else:
+        step = batches.evaluating(inputs, rows, around, pads)
+    with step as batch:
         return prediction_step(model, batch, *positional, **keywords)
 
 
@@ -327,7 +335,7 @@ def _trained(model: nn.Module) -> list[nn.Parameter]:
 def _reason_to_keep_batches(trainer: "GaudiTrainerMixin") -> str | None:
     """Why this trainer's batches must reach the model as they are, if they must."""
     reasons = {
-        "context parallelism cuts up each row": trainer.get_cp_size() * trainer.get_sp_size() > 1,
+        "parallelism_config cuts up each row": trainer.get_cp_size() * trainer.get_sp_size() > 1,
         "DataParallel cuts up each batch": trainer.args.n_gpu > 1,
     }
     return next((reason for reason, present in reasons.items() if present), None)

@@ -216,7 +216,6 @@ def test_optimum_habanas_spellings_select_version_1_on_an_hpu(job):
     [
         ({"tensor_parallel_size": 2}, "on top of FSDP version 2"),
         ({"tensor_parallel_size": 2, "fsdp": True}, "does not divide this job's 1 device"),
-        ({"context_parallel_size": 2, "fsdp": True}, "CUDA only"),
         ({"deepspeed": {"train_batch_size": 2}}, "gaudi-spawn"),
     ],
 )

@@ -68,7 +68,8 @@ def classes(name, stock):
 
 
 def arguments(job, name, stock=False):
-    size = BATCH * job.args.get("tensor_parallel_size", 1) // int(os.environ.get("WORLD_SIZE", 1))
+    sharing = job.args.get("tensor_parallel_size", 1) * job.args.get("context_parallel_size", 1)
+    size = BATCH * sharing // int(os.environ.get("WORLD_SIZE", 1))
     settings = DEFAULTS | {"per_device_train_batch_size": size, "per_device_eval_batch_size": size, "bf16": False}
     settings |= {"report_to": "none"} | ({"use_cpu": True} if stock else {"torch_compile": False})
     if name == "GRPO":

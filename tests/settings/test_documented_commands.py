@@ -23,7 +23,7 @@ import torch
 
 from optimum_gaudi.cli import cards, spawn
 
-from ..support.ranks import RanksFailed, on_ranks
+from ..support.ranks import on_ranks
 from . import stand_ins
 
 pytestmark = pytest.mark.simulator
@@ -152,11 +152,7 @@ def test_the_command_trains(command, tmp_path):
         flags = lay_out(command, tmp_path)
     if "--deepspeed" in flags and not find_spec("deepspeed"):
         pytest.skip("deepspeed is not installed")
-    ranks = 2 if command["launcher"] else 1
-    if "--context_parallel_size" in flags:
-        with pytest.raises(RanksFailed, match=r"context_parallel_size=\d+ needs .* CUDA only. Drop it"):
-            on_ranks(ranks, run_script, command, flags, workplace)
-        flags += ["--context_parallel_size", "1"]
+    ranks = int(value(flags, "--context_parallel_size") or (2 if command["launcher"] else 1))
 
     assert all(on_ranks(ranks, run_script, command, flags, workplace))
     out = workplace / value(flags, "--output_dir")

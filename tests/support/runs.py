@@ -84,6 +84,7 @@ class Job:
         else:
             kind = hf.TrainingArguments if stock else GaudiTrainingArguments
         replicas = int(os.environ.get("WORLD_SIZE", 1)) // self.args.get("tensor_parallel_size", 1)
+        replicas //= self.args.get("context_parallel_size", 1)
         batch = GLOBAL_BATCH // max(replicas, 1)
         settings = DEFAULTS | {"per_device_train_batch_size": batch, "per_device_eval_batch_size": batch}
         # Compiling takes seconds for each shape. Its own tests pass None, which is the default.

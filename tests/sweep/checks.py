@@ -23,6 +23,7 @@ logger = logging.getLogger("optimum_gaudi")
 _SHORT, _LONG = (WINDOW - 1, 4, 7, 3), (5, 2 * WINDOW - 2, WINDOW + 2, 4)
 BATCHES = [(lengths, side) for lengths in (_SHORT, _LONG) for side in ("right", "left")]
 _ROWS = len(_SHORT)
+_STOCK_RUN = "stock_run.pt"
 _SETTINGS = {
     "per_device_train_batch_size": _ROWS,
     "num_train_epochs": 1,
@@ -210,6 +211,7 @@ def in_one_process(model_type, folder, **changes):
         return {"skipped": f"Not built: {failure['fault']}"}
     if isinstance(stock := _attempt(_stock, folder), dict):
         return {"skipped": f"Stock Trainer fails: {stock['fault'].replace(str(folder), 'the folder')}"}
+    torch.save(stock, Path(folder, _STOCK_RUN))
     return {
         "defaults": _attempt(_defaults, folder, stock),
         "buckets": _attempt(_defaults, folder, stock, True),
@@ -219,21 +221,45 @@ def in_one_process(model_type, folder, **changes):
     }
 
 
-def under_fsdp(jobs, progress):
-    """Runs on each rank. `jobs` maps a model's folder to what stock logs; each gets a line in the file `progress`."""
+def under_fsdp(folder, expected):
+    """`expected` is what stock logs."""
+    trainer = _trainer(folder, fsdp=True)
+    summary = _train_for_summary(trainer)
+    fault = None
+    for key, tolerance in (("grad_norm", 1e-3), ("loss", 1e-5)):
+        found = _logged(trainer, key)
+        if not all(math.isclose(*pair, rel_tol=tolerance) for pair in zip(found, expected[key], strict=True)):
+            fault = f"{key} {found}, not {expected[key]}"
+    return {"fault": fault, "units": sum(map(int, re.findall(r"(\d+) x ", summary.partition("wrapping")[2])))}
+
+
+def with_cut_rows(folder, _):
+    """Some architectures have weights that text leaves unused, for which DDP must search."""
+    trainer = _trainer(folder, context_parallel_size=2, ddp_find_unused_parameters=True)
+    try:
+        with messages() as said:
+            run = _run(trainer)
+    except ValueError as error:
+        if refused := re.match(r"context_parallel_size=2 cannot be used with this \w+: (.*)\. Drop", str(error)):
+            return {"fault": None, "verdicts": {"context_parallel_size": refused[1]}}
+        raise
+    uncut = (re.search(r"does not cut a call when (.*), so each", message) for message in said)
+    verdict = next((found[1] for found in uncut if found), "on")
+    fault = difference(run, torch.load(Path(folder, _STOCK_RUN)))
+    return {"fault": fault, "verdicts": {"context_parallel_size": verdict}}
+
+
+ON_TWO_RANKS = {"fsdp": under_fsdp, "context": with_cut_rows}
+
+
+def on_each_rank(check, jobs, progress):
+    """`jobs` maps a model's folder to what stock logs; each gets a line in the file `progress`."""
     quieten()
     for folder, expected in jobs.items():
-        trainer = _trainer(folder, fsdp=True)
-        summary = _train_for_summary(trainer)
-        fault = None
-        for key, tolerance in (("grad_norm", 1e-3), ("loss", 1e-5)):
-            found = _logged(trainer, key)
-            if not all(math.isclose(*pair, rel_tol=tolerance) for pair in zip(found, expected[key], strict=True)):
-                fault = f"{key} {found}, not {expected[key]}"
+        result = ON_TWO_RANKS[check](folder, expected)
         if rank() == 0:
-            units = sum(map(int, re.findall(r"(\d+) x ", summary.partition("wrapping")[2])))
             with Path(progress).open("a") as file:
-                print(json.dumps({"fault": fault, "units": units}), file=file)
+                print(json.dumps(result), file=file)
         torch.distributed.barrier()  # the line is written before the next model can fail
 
 
@@ -245,5 +271,5 @@ def quieten():
 
 
 def faults(result):
-    checks = ("defaults", "buckets", "own_loss", "fp8", "fsdp")
+    checks = ("defaults", "buckets", "own_loss", "fp8", *ON_TWO_RANKS)
     return {check: result[check]["fault"] for check in checks if result.get(check, {}).get("fault")}

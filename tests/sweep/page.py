@@ -7,6 +7,7 @@ from .checks import BATCHES, faults
 from .tiny import WINDOW
 
 _SHORTCUTS = {"skip_padding": "defaults", "chunked_loss": "defaults", "shape_buckets": "buckets"}
+_CONTEXT = "context_parallel_size"
 _WIDTHS = " and ".join(map(str, sorted({max(lengths) for lengths, _ in BATCHES})))
 _INTRODUCTION = f"""# Architectures
 
@@ -20,6 +21,8 @@ windows and the like are cut to {WINDOW}. A second run adds the automatic shape 
 cross-entropy and a z-loss from the logits, against the same subclass without the mixin.
 - **FP8.** Two steps with emulated `fp8=True` stay finite.
 - **FSDP.** Two ranks that load with `optimum_gaudi.from_pretrained` get stock's loss and gradient norm.
+- **Context parallelism.** Two ranks that share each row get stock's loss and each gradient, or the trainer refuses \
+the model at the start, with the reason given here.
 
 To check a few types again, run `python -m tests.sweep.run llama gpt2`. The others keep their results in `out/sweep`.
 """
@@ -27,7 +30,7 @@ _LEGEND = """A shortcut that is off costs speed and never changes the result. Th
 with dropout set to 0; the trainer probes your own model at start-up and prints its verdict. A batch wider than the \
 model's sliding window or chunk is not packed. Where attention keeps only its best keys, or LongRoPE changes \
 its frequencies, rows are padded no further than that length. The FP8 share is of the tiny model's matrix weights, \
-so a full-size model's differs; fused experts stay out of FP8, which makes it low for many mixtures of experts. \
+so a full-size model's differs. \
 Numbers in brackets point to the [reasons](#reasons)."""
 
 
@@ -35,6 +38,10 @@ def _verdict(result, shortcut, check=None):
     verdicts = result[check or _SHORTCUTS[shortcut]].get("verdicts", {})
     verdict = verdicts.get(shortcut, "the trainer does not take it for a causal language model")
     return verdict.partition(" (the model raised")[0]
+
+
+def _cuts_rows(result):
+    return _verdict(result, _CONTEXT, "context") == "on" and "context" not in faults(result)
 
 
 def _table(header, rows):
@@ -57,6 +64,7 @@ def _counts(total, trained):
         ),
         ("Train with FP8", passing("fp8")),
         ("Train with FSDP", passing("fsdp")),
+        (f"Same as stock with `{_CONTEXT}`", sum(_cuts_rows(result) for result in trained)),
     ]
     return _table(("", "Types"), rows)
 
@@ -75,7 +83,10 @@ def render(results):
             word = "rows only" if "longer rows change" in verdict else "no"
             cells.append(failed.get(check) or ("yes" if verdict == "on" else note(word, verdict)))
         fp8 = failed.get("fp8") or f"{result['fp8']['share']:.0%}"
-        rows.append((name, *cells, failed.get("own_loss", "yes"), fp8, failed.get("fsdp", "yes")))
+        cut = failed.get("context") or (
+            "yes" if _cuts_rows(result) else note("no", _verdict(result, _CONTEXT, "context"))
+        )
+        rows.append((name, *cells, failed.get("own_loss", "yes"), fp8, failed.get("fsdp", "yes"), cut))
     for name in sorted(results.keys() - trained.keys()):
         skipped.setdefault(results[name]["skipped"].replace("|", "/"), []).append(name)
     sections = (
@@ -83,7 +94,10 @@ def render(results):
         _counts(len(results), list(trained.values())),
         "## Each type",
         _LEGEND,
-        _table(("Type", *(f"`{name}`" for name in _SHORTCUTS), "Own loss", "FP8 share", "FSDP"), rows),
+        _table(
+            ("Type", *(f"`{name}`" for name in _SHORTCUTS), "Own loss", "FP8 share", "FSDP", "Context parallelism"),
+            rows,
+        ),
         "## Reasons",
         "\n".join(f"{number}. {text[0].upper()}{text[1:].rstrip('.')}." for text, number in reasons.items()),
         "## Not compared",

@@ -15,7 +15,7 @@ if __name__ == "__main__":  # before torch is imported, and not for the tests th
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from ..support.ranks import RanksFailed, on_ranks
-from .checks import faults, in_one_process, quieten, under_fsdp
+from .checks import ON_TWO_RANKS, faults, in_one_process, on_each_rank, quieten
 from .page import render
 
 ROOT = Path(__file__).parents[2]
@@ -35,16 +35,16 @@ def _store(model_type, result):
     print(f"{model_type}, {stage}: {result.get('skipped') or faults(result) or 'ok'}", flush=True)
 
 
-def _is_complete(result):
-    return "skipped" in result or "fsdp" in result
+def _is_complete(result, checks=ON_TWO_RANKS):
+    return "skipped" in result or all(check in result for check in checks)
 
 
-def fsdp_results(jobs):
+def two_rank_results(check, jobs):
     """The results of the first jobs, up to and including one that brings the ranks down."""
     with tempfile.NamedTemporaryFile("r") as progress:
         failure = []
         try:
-            on_ranks(2, under_fsdp, jobs, progress.name, deadline=60 + 6 * len(jobs))
+            on_ranks(2, on_each_rank, check, jobs, progress.name, deadline=60 + 6 * len(jobs))
         except (RanksFailed, TimeoutError) as error:
             print(error, file=sys.stderr)
             failure = [{"fault": str(error).strip().splitlines()[-1][:140]}]
@@ -58,10 +58,11 @@ def sweep(types):
             _store(model_type, in_one_process(model_type, CACHE / model_type))
             gc.collect()
             gc.freeze()  # each trainer collects garbage, which would walk all that the imports made
-    while waiting := [name for name in types if not _is_complete(_load(name))][:_PER_LAUNCH]:
-        jobs = {str(CACHE / name): _load(name)["on_two_ranks"] for name in waiting}
-        for name, result in zip(waiting, fsdp_results(jobs), strict=False):
-            _store(name, _load(name) | {"fsdp": result})
+    for check in ON_TWO_RANKS:
+        while waiting := [name for name in types if not _is_complete(_load(name), [check])][:_PER_LAUNCH]:
+            jobs = {str(CACHE / name): _load(name)["on_two_ranks"] for name in waiting}
+            for name, result in zip(waiting, two_rank_results(check, jobs), strict=False):
+                _store(name, _load(name) | {check: result})
 
 
 def main():

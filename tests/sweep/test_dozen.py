@@ -8,7 +8,7 @@ from packaging.version import Version
 from ..support.marks import slow
 from . import checks
 from .page import render
-from .run import fsdp_results
+from .run import two_rank_results
 
 pytestmark = pytest.mark.host
 
@@ -72,13 +72,33 @@ def test_the_shortcuts_that_it_gets_change_nothing(checked, case):
 @pytest.mark.parametrize("cases", [QUICK[:1], slow([*QUICK[1:], *OTHERS])], ids=["one", "the others"])
 def test_fsdp_gives_stocks_loss(checked, cases):
     jobs = {folder: result["on_two_ranks"] for folder, result in map(checked, cases)}
-    assert fsdp_results(jobs) == [{"fault": None, "units": 2}] * len(cases)
+    assert two_rank_results("fsdp", jobs) == [{"fault": None, "units": 2}] * len(cases)
+
+
+CUTS = {
+    "soft-capping and sliding window": "on",
+    "auxiliary loss": "on",
+    "positions from the mask": "on",
+    "state space": "recurrent or convolutional",
+    "hybrid": "recurrent or convolutional",
+    "alibi": "an attention of its own",
+    "own loss and frozen positions": "its own way",
+    "best keys only": "its own way",
+}
+
+
+@pytest.mark.slow
+def test_rows_are_cut_with_stocks_result_or_the_model_is_refused(checked):
+    results = two_rank_results("context", {checked(case)[0]: None for case in CUTS})
+    for expected, result in zip(CUTS.values(), results, strict=True):
+        verdict = result["verdicts"]["context_parallel_size"]
+        assert result["fault"] is None and (verdict == "on" if expected == "on" else expected in verdict)
 
 
 def test_a_difference_is_found_and_shown(checked):
     stock = [(1.0, {"large": torch.ones(3), "small": torch.full((3,), 0.01)})] * len(checks.BATCHES)
     fault = checks.difference([*stock[:-1], (1.0, stock[0][1] | {"small": torch.full((3,), 0.0101)})], stock)
     assert "gradient of small differs on the left-padded batch" in fault
-    page = render({"gemma2": checked(QUICK[0])[1] | {"defaults": {"fault": fault}}})
+    page = render({"gemma2": checked(QUICK[0])[1] | {"defaults": {"fault": fault}, "context": {}}})
     assert "| gemma2 | **fails** (1) |" in page
     assert "| Same loss and gradients as stock | 0 |" in page

@@ -18,6 +18,7 @@ from ...batching.chunked_loss import labelled_positions, predicted
 from ...batching.known import foreign_origin
 from ...batching.packing import move
 from ...batching.shortcuts import Shortcuts
+from ...context.group import Group
 from ...forwards import Forward, intercept_forward, replaced_forward
 from ...overrides import override
 from ...structure import pretrained_model
@@ -64,10 +65,12 @@ def _call(
     if plain or not isinstance(labels, torch.Tensor) or (on_host := copies.read(labels)) is None:
         return forward(*positional, **keywords)
     positions, targets, slots, unlabelled = shortcuts.device.to_device(_selection(on_host, bool(shortcuts.padder)))
+    group = shortcuts.cutter and shortcuts.cutter.group
 
     def select(module: nn.Module, inputs: object, output: ModelOutput) -> ModelOutput:
         output = copy.copy(output)  # earlier hooks may have kept it
-        output["last_hidden_state"] = move(output["last_hidden_state"], positions, (slots, unlabelled))
+        hidden = move(output["last_hidden_state"], positions, (slots, unlabelled))
+        output["last_hidden_state"] = group.cut(hidden) if group else hidden
         return output
 
     def put_back(_: str, values: torch.Tensor) -> torch.Tensor:
@@ -77,8 +80,23 @@ def _call(
         return spread.masked_fill(unlabelled, 0)[:, :-1]
 
     with model.base_model.register_forward_hook(select):
-        output = cast(ModelOutput, forward(*positional, **keywords | {"shift_labels": targets}))
+        score = partial(forward, *positional, **keywords)
+        output = (
+            _in_parts(score, targets, keywords.get("num_items_in_batch"), group)
+            if group
+            else score(shift_labels=targets)
+        )
     return map_outputs(output, put_back)
+
+
+def _in_parts(score: Forward, targets: torch.Tensor, count: object, group: Group) -> ModelOutput:
+    """Each rank of the group scores its part of the slots, and gets the outputs and the loss of all."""
+    count = (targets != IGNORED).sum().clamp(min=1) if count is None else count
+    output = cast(ModelOutput, score(shift_labels=group.cut(targets), num_items_in_batch=count))
+    own = output["log_probs"].sum()
+    map_outputs(output, lambda _, values: group.gather(values, targets.shape[1]) if values.ndim else values)
+    output["loss"] = output["loss"] + (own - output["log_probs"].sum()) / count  # it may hold a router's loss too
+    return output
 
 
 def _selection(labels: torch.Tensor, few_shapes: bool) -> tuple[torch.Tensor, ...]:

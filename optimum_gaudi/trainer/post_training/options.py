@@ -37,8 +37,9 @@ def batch_statistics(trainer: "GaudiTrainerMixin") -> list[str]:
 
 def check_options(trainer: "GaudiTrainerMixin") -> None:
     if (size := trainer.get_tp_size()) > 1 and hasattr(trainer, "reward_funcs"):
+        option = "context_parallel_size" if trainer.args.context_parallel_size > 1 else "tensor_parallel_size"
         raise ValueError(
-            f"tensor_parallel_size={size} cannot be used with {type(trainer).__name__}: TRL has each rank draw "
+            f"{option}={size} cannot be used with {type(trainer).__name__}: TRL has each rank draw "
             "completions of its own, but these ranks share one batch. Use fsdp=True alone."
         )
     if (local := batch_statistics(trainer)) and ranks.world_size() > size:
