@@ -44,12 +44,16 @@ def stock_name(module: nn.Module) -> str:
     return experts_name(module).removeprefix(_PREFIX)
 
 
+def stack_names(module: nn.Module) -> list[tuple[str, str]]:
+    """Of the weight and the bias of the up projection, and of the down projection."""
+    return [(name, f"{name}_bias") for name in ("gate_up_proj" if module.has_gate else "up_proj", "down_proj")]
+
+
 def stacks(module: nn.Module) -> list[Stack]:
     """The up and the down projection, as the module holds them at this moment."""
-    up = ("gate_up_proj", "gate_up_proj_bias") if module.has_gate else ("up_proj", "up_proj_bias")
     return [
         Stack(getattr(module, weight), getattr(module, bias) if module.has_bias else None)
-        for weight, bias in (up, ("down_proj", "down_proj_bias"))
+        for weight, bias in stack_names(module)
     ]
 
 
@@ -58,12 +62,15 @@ def set_runner(module: nn.Module, role: Role, runner: Runner | None) -> None:
     set_experts_name(module, _PREFIX + stock_name(module))
 
 
+def runner_of(module: nn.Module, role: Role) -> Runner | None:
+    return getattr(module, "_runners", {}).get(role)  # a model that only shares the config has none
+
+
 def _run(
     stock: str, module: nn.Module, hidden_states: torch.Tensor, top_k_index: torch.Tensor, top_k_weights: torch.Tensor
 ) -> torch.Tensor:
-    runners = getattr(module, "_runners", {})  # a model that only shares the config has none
     for role in _ROLES:
-        runner = runners.get(role)
+        runner = runner_of(module, role)
         if runner is not None and (output := runner(hidden_states, top_k_index, top_k_weights)) is not None:
             return output
     forward = _class_loop(type(module)) if stock == "eager" else ALL_EXPERTS_FUNCTIONS[stock]

@@ -9,7 +9,8 @@ T = TypeVar("T")
 
 
 @contextmanager
-def _entry(mapping: MutableMapping[str, T], key: str, value: T) -> Iterator[None]:
+def entry(mapping: MutableMapping[str, T], key: str, value: T) -> Iterator[None]:
+    """Set one key, then leave the mapping as it was."""
     before = {key: mapping[key]} if key in mapping else {}
     mapping[key] = value
     try:
@@ -23,8 +24,8 @@ def _entry(mapping: MutableMapping[str, T], key: str, value: T) -> Iterator[None
 
 def override(target: object, name: str, value: object) -> AbstractContextManager[None]:
     """Set an attribute on one instance, then leave the instance as it was."""
-    return _entry(vars(target), name, value)
+    return entry(vars(target), name, value)
 
 
 def environment(name: str, value: str) -> AbstractContextManager[None]:
-    return _entry(os.environ, name, value)
+    return entry(os.environ, name, value)

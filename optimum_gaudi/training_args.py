@@ -91,6 +91,7 @@ class GaudiArgumentsMixin(_Arguments):
     balance_steps: bool | None = switch(
         "Spread each step's examples evenly over the ranks, in the fewest passes. By default on where known to be safe."
     )
+    fp8_frozen_weights: bool = option(False, "Store and gather the blocks' frozen matrices in FP8, which rounds them.")
 
     def __init_subclass__(cls, **kwargs: object) -> None:
         super().__init_subclass__(**kwargs)

@@ -17,6 +17,8 @@ from transformers.core_model_loading import WeightConverter, revert_weight_conve
 
 from .. import ranks
 from ..batching.known import foreign_origin
+from ..fp8.frozen import widen_state
+from ..fp8.stored import stored_modules
 from ..internals import copy_of_structure, is_zero3_parameter, keys_not_saved, weight_conversions
 from ..layouts.base import Layout
 from ..layouts.pieces import assemble, host_group, local
@@ -57,6 +59,8 @@ def exporting(model: nn.Module, layout: Layout, folder: Path, keep: bool) -> Ite
             del whole
         state_dict = {key: values.get(first[key], placeholder) for key, placeholder in meta_state.items()}
         values.clear()
+        if keep and not has_adapters(model):
+            widen_state(model, state_dict, hold)
         if keep and isinstance(model, PreTrainedModel) and not has_adapters(model):
             state_dict, options = _for_save_pretrained(model, state_dict, hold)
             stack.enter_context(override(model, "save_pretrained", partial(model.save_pretrained, **options)))
@@ -72,6 +76,7 @@ def can_export_later(model: nn.Module) -> bool:
         and foreign_origin(model.save_pretrained) is None
         and not any(getattr(model, name, None) for name in ("peft_config", "hf_quantizer", "hf_device_map"))
         and getattr(model.config, "distributed_config", None) is None
+        and not stored_modules(model)
     )
 
 

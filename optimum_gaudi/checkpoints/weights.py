@@ -11,8 +11,9 @@ from torch.distributed.fsdp import FSDPModule
 from transformers import PreTrainedModel
 
 from .. import ranks
+from ..fp8.frozen import quantized_state
 from ..layouts.base import Layout
-from ..loading.host_memory import loading_into_files
+from ..loading.host_memory import loading_into_files, scratch
 from ..structure import first_names, has_adapters, named_tensors, unique_tensors, unwrapped
 
 Tensors = dict[str, torch.Tensor]
@@ -129,4 +130,4 @@ def _read(model: nn.Module, layout: Layout, folder: Path) -> Tensors:
                 f"The model needs '{key}' of shape {list(placeholder.shape)}, and {folder} has {found}. "
                 "Build the model as in the run that wrote the checkpoint."
             )
-    return sources
+    return sources | quantized_state(model, saved, scratch().spill)

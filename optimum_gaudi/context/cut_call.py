@@ -20,7 +20,7 @@ from ..devices.base import Device
 from ..forwards import Forward, intercept_forward
 from .attention import on_cut_rows, trading_heads
 from .group import Group
-from .masks import LayerMask, Rows, Visibility
+from .masks import LayerMask, Rows, Rule, Visibility
 
 OPTION = "context_parallel_size"
 _PER_POSITION = {"input_ids": 1, "inputs_embeds": 1, "token_type_ids": 1, "position_ids": -1}  # and the dimension
@@ -125,7 +125,9 @@ class Cutter:
             if isinstance(value := whole.get(name), torch.Tensor)
         }
         if isinstance(mask, dict):  # for each kind of layer, from the model around the decoder
-            own["attention_mask"] = {kind: LayerMask(rows, causal_mask_function, dense=mask[kind]) for kind in mask}
+            own["attention_mask"] = {
+                kind: LayerMask(rows, cast(Rule, causal_mask_function), dense=mask[kind]) for kind in mask
+            }
         else:  # with a mask, the model leaves it to `rows` to tell examples apart
             own["attention_mask"] = tokens.new_ones((len(tokens), group.share(rows.length)), dtype=torch.long)
             rows.dense = mask if isinstance(mask, torch.Tensor) and mask.ndim == 4 else None

@@ -16,7 +16,8 @@ from .. import ranks
 from ..fp8.emulation import Emulation
 from ..fp8.engine import Engine
 from ..fp8.layers import Fp8Layers
-from ..fp8.recipe import Recipe
+from ..fp8.recipe import E4M3_LIMITS, Recipe
+from ..fp8.stored_products import StoredProducts, emulated_gemm
 from ..internals import disable_hub_kernels
 from ..messages import warn_rank_zero
 from ..overrides import override
@@ -104,6 +105,10 @@ class Device(ABC):
 
     def fp8_engine(self, recipe: Recipe, minimize_memory: bool) -> Engine:
         return Emulation(recipe, self.torch_device)
+
+    def stored_products(self, recipe: Recipe, in_fp8: bool) -> StoredProducts:
+        """For weights that are stored in FP8. Without `in_fp8` they are widened. All ranks must call this."""
+        return StoredProducts(E4M3_LIMITS[recipe.emulate], emulated_gemm if in_fp8 else None)
 
     def install_kernels(self, model: nn.Module, fp8: Fp8Layers | None) -> list[str]:
         """Choose the attention and other kernels. Returns what to say of them in the summary."""

@@ -14,7 +14,8 @@ from torch import nn
 from ..forwards import Forward, temporary_forward
 from ..fp8.engine import Engine
 from ..fp8.layers import Fp8Layers
-from ..fp8.recipe import Recipe
+from ..fp8.recipe import E4M3_LIMITS, Recipe
+from ..fp8.stored_products import StoredProducts
 from ..fp8.transformer_engine import TransformerEngine
 from ..messages import warn_rank_zero
 from ..overrides import override
@@ -24,8 +25,9 @@ from ..structure import pretrained_model
 from .base import FUSED_ATTENTION, Device, Memory, OptimizerChoice
 from .hpu_attention import Attention, install_attention, with_kernel_mask
 from .hpu_autocast import shield_from_autocast
+from .hpu_checks import check_fp8_gemm
 from .hpu_experts import fuse_experts
-from .hpu_kernels import bridge, checked_kernel
+from .hpu_kernels import bridge, checked_kernel, fp8_gemm, require_widening
 from .hpu_norms import fuse_rms_norms
 from .hpu_rotary import fuse_rotary
 from .kernels import Use, take_count
@@ -114,6 +116,16 @@ class Hpu(Device):
         if self.compiles:  # read when the engine is imported; it lets a graph hold the engine's layers
             os.environ.setdefault("PT_TE_CUSTOM_OP", "1")
         return TransformerEngine(recipe, self.torch_device, minimize_memory)
+
+    def stored_products(self, recipe: Recipe, in_fp8: bool) -> StoredProducts:
+        if (card := _torch_hpu().get_device_name()) == "GAUDI":
+            raise ValueError(
+                f"fp8_frozen_weights=True needs a Gaudi2 or later, and this card is a {card}. Turn it off."
+            )
+        limit = E4M3_LIMITS.get(card.lower(), E4M3_LIMITS["gaudi2"])
+        require_widening(limit)
+        usable = in_fp8 and checked_kernel("fp8_gemm_v2", check_fp8_gemm(limit), "the stored weights are widened")
+        return StoredProducts(limit, fp8_gemm if usable else None)
 
     def install_kernels(self, model: nn.Module, fp8: Fp8Layers | None) -> list[str]:
         shield_from_autocast(model)

@@ -12,6 +12,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from ..fp8.stored import E4M3, as_codes, quantize, widen
+from ..fp8.stored_products import Gemm, StoredProducts, emulated_gemm
 from .kernels import Function
 
 HPU = torch.device("hpu")
@@ -160,6 +162,28 @@ def experts(
     agree_in_training(fused, plain, [hidden, shares, *stacks], torch.bfloat16, trained=2 if frozen else None)
 
 
+def widening(limit: float) -> None:
+    """Every E4M3 value within the card's limit, in each dtype that may carry the bytes."""
+    stored = torch.arange(256, dtype=torch.uint8, device="cpu")
+    stored = stored * (stored.view(E4M3).float().abs() <= limit)
+    scale, shape = torch.tensor(2.0**-9, dtype=torch.bfloat16, device="cpu"), torch.Size((16, 16))
+    for carrier in (torch.uint8, torch.bfloat16, torch.float32):
+        found = widen(as_codes(stored.view(carrier).to(HPU).clone(), shape), scale.to(HPU)).cpu()
+        expect(torch.equal(found, widen(as_codes(stored, shape), scale)), f"bytes that {carrier} carries are changed")
+
+
+def stored_product(gemm: Gemm, limit: float, transposed: bool, dtype: torch.dtype = torch.bfloat16) -> None:
+    """Against the emulation, which rounds to the same FP8 values. The backward pass takes the weight the other way."""
+    inputs, weight = noise((48, 64), (32, 64) if transposed else (64, 32))
+    stored, scale = quantize(weight.to(dtype), limit)
+
+    def linear(gemm: Gemm, inputs: Tensor) -> Tensor:
+        operands = as_codes(stored.to(inputs.device), weight.shape), scale.to(inputs.device)
+        return StoredProducts(limit, gemm, active=True).linear(inputs.to(dtype), *operands, None, transposed).float()
+
+    agree_in_training(partial(linear, gemm), partial(linear, emulated_gemm), [inputs], dtype)
+
+
 def _twins(seed: int) -> list[tuple[Tensor, Tensor]]:
     return [(tensor.to(HPU), tensor) for tensor in noise((16, 16), (16,), seed=seed)]
 
@@ -222,6 +246,11 @@ def _check(*cases: Callable[..., None]) -> Callable[[object], None]:
 def check_experts(forms: Iterable[tuple[str, bool]]) -> Callable[[object], None]:
     """For these activations, each with whether the weights are permuted."""
     return _check(*(partial(experts, activation=name, permuted=permuted) for name, permuted in forms))
+
+
+def check_fp8_gemm(limit: float) -> Callable[[object], None]:
+    product = partial(stored_product, limit=limit)
+    return _check(partial(product, transposed=True), partial(product, transposed=False, dtype=torch.float32))
 
 
 CHECKS: dict[str, Callable[[object], None]] = {

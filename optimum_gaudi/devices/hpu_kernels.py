@@ -9,7 +9,7 @@ import torch
 from .. import ranks
 from ..messages import in_one_line, warn_rank_zero
 from .hpu_adamw import portable_adamw
-from .hpu_checks import CHECKS
+from .hpu_checks import CHECKS, widening
 
 
 def bridge(module: str) -> ModuleType:
@@ -21,22 +21,41 @@ def fused_experts_op() -> Callable[..., torch.Tensor]:
     return torch.ops.hpu.mixture_of_experts.fused_weights
 
 
+def fp8_gemm(left: torch.Tensor, right: torch.Tensor, transposed: bool, dtype: torch.dtype) -> torch.Tensor:
+    return torch.ops.hpu.fp8_gemm_v2(left, False, right, transposed, None, dtype)
+
+
 _KERNELS: dict[str, Callable[[], object]] = {
     "FusedSDPA": lambda: bridge("hpex.kernels").FusedSDPA,
     "FusedRMSNorm": lambda: bridge("hpex.normalization").FusedRMSNorm,
     "RotaryPosEmbeddingHelperV2": lambda: bridge("hpex.kernels").RotaryPosEmbeddingHelperV2,
     "mixture_of_experts": fused_experts_op,
+    "fp8_gemm_v2": lambda: torch.ops.hpu.fp8_gemm_v2 and fp8_gemm,
     "FusedAdamW": lambda: portable_adamw(bridge("hpex.optimizers").FusedAdamW),
     "FusedClipNorm": lambda: bridge("hpex.normalization").FusedClipNorm,
 }
 
 
-def checked_kernel(name: str, check: Callable[[object], None] | None = None) -> object | None:
+def checked_kernel(
+    name: str, check: Callable[[object], None] | None = None, instead: str = "torch's own version is used"
+) -> object | None:
     """None, after one line, if it is missing or wrong on any rank. All ranks must call this."""
     kernel, fault = _try(name, check or CHECKS[name])
     if faults := list(filter(None, ranks.all_gather_json(f"trying {name}", fault))):
-        warn_rank_zero(f"{faults[0]}, so torch's own version is used.")
+        warn_rank_zero(f"{faults[0]}, so {instead}.")
     return None if faults else kernel
+
+
+def require_widening(limit: float) -> None:
+    """Stored weights have no other way to be read. All ranks must call this."""
+    with ranks.together("trying FP8 bytes on the card"):
+        try:
+            widening(limit)
+        except Exception as error:  # whatever the bridge raises
+            raise ValueError(
+                f"fp8_frozen_weights=True cannot be used: this card does not read FP8 bytes as torch does "
+                f"({in_one_line(error)}). Turn it off, and report what gaudi-doctor says."
+            ) from error
 
 
 def _try(name: str, check: Callable[[object], None]) -> tuple[object, str | None]:

@@ -32,6 +32,9 @@ def collectives() -> None:
     ):
         call(moved := values[rank].to(HPU))
         agree(name, moved, expected)
+    everyones = torch.randn(size, size, 16).bfloat16()  # from each rank, to each rank
+    dist.all_to_all_single(received := torch.empty_like(everyones[rank], device=HPU), everyones[rank].to(HPU))
+    agree("all_to_all_single", received, everyones[:, rank])
 
 
 def _fsdp2(model: nn.Sequential) -> nn.Module:

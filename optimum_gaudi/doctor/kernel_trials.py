@@ -9,8 +9,22 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from ..devices.hpu_checks import BF16, CHECKS, HPU, adamw, agree, attention, expect, experts, rotary
+from ..devices.hpu_checks import (
+    BF16,
+    CHECKS,
+    HPU,
+    adamw,
+    agree,
+    attention,
+    check_fp8_gemm,
+    expect,
+    experts,
+    rotary,
+    widening,
+)
+from ..devices.hpu_kernels import fp8_gemm
 from ..devices.kernels import Function
+from ..fp8.recipe import E4M3_LIMITS
 from . import bridge
 
 
@@ -82,6 +96,18 @@ def uneven_rotary() -> None:
     rotary(bridge.optional("hpex.kernels", "RotaryPosEmbeddingHelperV2"), torch.bfloat16, equal_halves=False)
 
 
+def _e4m3_limit() -> float:
+    if (limit := E4M3_LIMITS.get(torch.get_device_module("hpu").get_device_name().lower())) is None:
+        raise SkipTest("this card has no FP8")
+    return limit
+
+
+def stored_gemm() -> None:
+    if not hasattr(torch.ops.hpu, "fp8_gemm_v2"):
+        raise SkipTest("this release has no fp8_gemm_v2")
+    check_fp8_gemm(_e4m3_limit())(fp8_gemm)
+
+
 def flat_adamw() -> None:
     """On views of one flat buffer, as FSDP1 and ZeRO give. The second view gets its first gradient a step late."""
     flat, sizes = torch.randn(100), [37, 63]
@@ -117,6 +143,8 @@ KERNEL_TRIALS: dict[str, Callable[[], None]] = {
     "fused_experts_many": lambda: experts(_experts_op(), count=128),
     "fused_experts_frozen": lambda: experts(_experts_op(), frozen=True),
     "fused_experts_transposed": lambda: experts(_experts_op(), permuted=False),
+    "fp8_widening": lambda: widening(_e4m3_limit()),
+    "fp8_gemm": stored_gemm,
     "fused_adamw": partial(as_at_start_up, "hpex.optimizers", "FusedAdamW"),
     "fused_adamw_flat": flat_adamw,
     "foreach_adamw": partial(adamw, partial(torch.optim.AdamW, foreach=True)),

@@ -5,6 +5,7 @@ is fixed beforehand would drop tokens. So each layer reads its experts' token co
 two, which leaves the device a few shapes.
 """
 
+from collections.abc import Callable
 from functools import partial
 
 import torch
@@ -16,6 +17,7 @@ from .engine import Engine
 from .product import Product
 
 _FEWEST_ROWS = 32
+Projection = Callable[[torch.Tensor], torch.Tensor]
 
 
 class Fp8Experts:
@@ -37,31 +39,42 @@ class Fp8Experts:
 
     @torch.compiler.disable
     def _mix(self, hidden: torch.Tensor, chosen: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
-        module, norm = self.module, post_expert_norm(self.module)
-        matches = chosen == torch.arange(len(self.up), device=chosen.device)[:, None, None]
-        shares = torch.where(matches, weights, 0).sum(-1).unbind()  # for each expert, of each token
-        routed = matches.any(-1)
-        # An expert's own tokens come first. Those after them fill its rows up, with a share of 0.
-        order = routed.int().argsort(dim=1, descending=True, stable=True)
-        up, down = (self._split(stack) for stack in stacks(module))
-        total = torch.zeros_like(hidden, dtype=torch.float32)
-        for expert, count in enumerate(routed.sum(1).tolist()):
-            if not count:
-                continue
-            tokens = order[expert, : max(1 << (count - 1).bit_length(), _FEWEST_ROWS)]
-            rows = activate(module, _project(self.up[expert], hidden.index_select(0, tokens), up[expert]))
-            rows = _project(self.down[expert], rows, down[expert])
-            if norm is not None:
-                rows = norm(rows, torch.full_like(tokens, expert))
-            total.index_add_(0, tokens, (rows * shares[expert].index_select(0, tokens)[:, None]).float())
-        return total.to(hidden.dtype)
+        up, down = map(self._projections, (self.up, self.down), stacks(self.module))
+        return mix(self.module, up, down, hidden, chosen, weights)
 
-    def _split(self, stack: Stack) -> list[Stack]:
+    def _projections(self, products: list[Product], stack: Stack) -> list[Projection]:
         """At once, since taking one expert at a time would make a whole stack of gradients for each."""
         weights = (stack.weight.mT if self.module.is_transposed else stack.weight).unbind()
         biases = [None] * len(weights) if stack.bias is None else stack.bias.unbind()
-        return list(map(Stack, weights, biases))
+        return [partial(_project, *expert) for expert in zip(products, weights, biases, strict=True)]
 
 
-def _project(product: Product, rows: torch.Tensor, expert: Stack) -> torch.Tensor:
-    return product.multiply(rows, *expert, partial(nn.functional.linear, weight=expert.weight, bias=expert.bias))
+def _project(product: Product, weight: torch.Tensor, bias: torch.Tensor | None, rows: torch.Tensor) -> torch.Tensor:
+    return product.multiply(rows, weight, bias, partial(nn.functional.linear, weight=weight, bias=bias))
+
+
+def mix(
+    module: nn.Module,
+    up: list[Projection],
+    down: list[Projection],
+    hidden: torch.Tensor,
+    chosen: torch.Tensor,
+    weights: torch.Tensor,
+) -> torch.Tensor:
+    """What the experts of `module` compute, with these two projections for each."""
+    norm = post_expert_norm(module)
+    matches = chosen == torch.arange(len(up), device=chosen.device)[:, None, None]
+    shares = torch.where(matches, weights, 0).sum(-1).unbind()  # for each expert, of each token
+    routed = matches.any(-1)
+    # An expert's own tokens come first. Those after them fill its rows up, with a share of 0.
+    order = routed.int().argsort(dim=1, descending=True, stable=True)
+    total = torch.zeros_like(hidden, dtype=torch.float32)
+    for expert, count in enumerate(routed.sum(1).tolist()):
+        if not count:
+            continue
+        tokens = order[expert, : max(1 << (count - 1).bit_length(), _FEWEST_ROWS)]
+        rows = down[expert](activate(module, up[expert](hidden.index_select(0, tokens))))
+        if norm is not None:
+            rows = norm(rows, torch.full_like(tokens, expert))
+        total.index_add_(0, tokens, (rows * shares[expert].index_select(0, tokens)[:, None]).float())
+    return total.to(hidden.dtype)

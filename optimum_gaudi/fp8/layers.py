@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 import torch
 from torch import nn
@@ -15,6 +15,7 @@ from ..overrides import override
 from ..structure import adapts_parameters
 from .engine import Engine, Fp8Layer
 from .experts import Fp8Experts
+from .frozen import FrozenWeights
 from .product import Product
 from .selection import Selection, select_layers
 
@@ -68,12 +69,18 @@ class _Fp8Reference(_Fp8Linear):
 class Fp8Layers:
     """The converted layers of one model."""
 
-    def __init__(self, model: nn.Module, engine: Engine, keeps_casts: bool) -> None:
-        """`keeps_casts` allows an FP8 copy of the weights between the micro-batches of an optimizer step."""
+    def __init__(
+        self, model: nn.Module, engine: Engine, keeps_casts: bool, frozen: FrozenWeights | None = None
+    ) -> None:
+        """`keeps_casts` allows an FP8 copy of the weights between the micro-batches of an optimizer step.
+
+        The `frozen` weights have products of their own, which are only switched on and off from here.
+        """
+        self.stored, theirs = (frozen.products, frozen.names) if frozen else (None, {})
         self.engine, self.keeps_casts = engine, keeps_casts and not adapts_parameters(model)
         self.selection = select_layers(model, engine.recipe.exclude_modules)
-        self._linears = {name: Fp8Forward(module, engine) for name, module in self.selection.layers.items()}
-        self._experts = {name: Fp8Experts(module, engine) for name, module in self.selection.experts.items()}
+        self._linears = {name: Fp8Forward(m, engine) for name, m in self.selection.layers.items() if m not in theirs}
+        self._experts = {name: Fp8Experts(m, engine) for name, m in self.selection.experts.items() if m not in theirs}
         self.layers: dict[str, Fp8Layer] = dict(self._linears)  # a device may add its attention layers
         for name, experts in self._experts.items():
             self.layers |= experts.named_products(name)
@@ -90,7 +97,7 @@ class Fp8Layers:
             theirs = select_layers(reference, self.engine.recipe.exclude_modules)
         except ValueError:
             return False
-        if _shapes(theirs) != self._shapes:
+        if self.stored or _shapes(theirs) != self._shapes:
             return False
         for module, trained in zip(theirs.layers.values(), self._linears.values(), strict=True):
             replace_forward(_Fp8Reference(module, trained))
@@ -118,7 +125,7 @@ class Fp8Layers:
     @property
     def measured(self) -> bool:
         """Whether the micro-batch that measures the first scales is over."""
-        return any(layer.measured for layer in self.layers.values())
+        return not self.layers or any(layer.measured for layer in self.layers.values())
 
     def describe(self) -> str:
         return f"{self.engine.description}; {self.selection.describe()}"
@@ -147,7 +154,8 @@ class Fp8Layers:
         for layer, _ in before:
             layer.active = on and (measuring or layer.measured)
         try:
-            yield
+            with override(self.stored, "active", on) if self.stored else nullcontext():
+                yield
         finally:
             for layer, active in before:
                 layer.active = active

@@ -31,7 +31,7 @@ class Selection:
         return f"{converted} converted, {self.share:.0%} of the matrix weights; left out: {reasons}"
 
 
-def select_layers(model: nn.Module, excluded: tuple[str, ...] = ()) -> Selection:
+def select_layers(model: nn.Module, excluded: tuple[str, ...] = (), option: str = "fp8") -> Selection:
     adapters = adapter_modules(model)
     linears = {
         name: module
@@ -76,8 +76,8 @@ def select_layers(model: nn.Module, excluded: tuple[str, ...] = ()) -> Selection
     selection = Selection(layers, experts, left_out, _size(converted) / max(total, 1))
     if not converted:
         raise ValueError(
-            f"fp8=True found nothing to convert in {type(model).__name__} ({selection.describe()}). FP8 needs "
-            "nn.Linear or Conv1D layers other than heads and routers. Train this model with fp8=False."
+            f"{option}=True found nothing to convert in {type(model).__name__} ({selection.describe()}). FP8 needs "
+            f"nn.Linear or Conv1D layers other than heads and routers. Train this model with {option}=False."
         )
     return selection
 

@@ -1,7 +1,7 @@
 """Every rank holds the whole model, and stock Trainer wraps it for DDP. One process is the same with one rank."""
 
 from collections.abc import Callable, Collection, Mapping
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 
 import torch
 from accelerate import Accelerator
@@ -11,6 +11,7 @@ from torch.optim import Optimizer
 
 from .. import ranks
 from ..devices.base import Device
+from ..fp8.frozen import hiding_frozen_matrices
 from ..internals import forget_accelerate, hiding_from_ddp, ignored_by_ddp
 from ..settings import LayoutSettings
 from ..structure import unique_tensors
@@ -40,7 +41,8 @@ class Ddp(Layout):
         return "none (FSDP has nothing to share out on one rank)" if self.settings.fsdp else "none"
 
     def place(self, model: nn.Module) -> None:
-        self.device.place(model)
+        with hiding_frozen_matrices(model) if self.settings.fp8_frozen_weights else nullcontext():
+            self.device.place(model)
 
     def distribute(self, model: nn.Module, placeholders: bool, accelerator: Accelerator) -> nn.Module:
         if placeholders:

@@ -3,6 +3,8 @@
 import torch
 from torch import nn
 
+from ..fp8.stored import carry_bytes_as
+
 
 def packed_layers(model: nn.Module) -> list[nn.Module]:
     return [module for module in model.modules() if vars(module).get("quant_state") is not None]
@@ -16,6 +18,7 @@ def keep_packing(model: nn.Module) -> None:
 
 def carry_as(model: nn.Module, dtype: torch.dtype, device: torch.device) -> None:
     """View the packed bytes as the dtype to which an engine casts all weights, so that its cast changes nothing."""
+    carry_bytes_as(model, dtype)
     for layer in packed_layers(model):
         weight = layer.get_parameter("weight")
         vars(layer)["quant_state"].to(device)

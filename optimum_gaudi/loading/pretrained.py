@@ -34,6 +34,7 @@ class LoadingPlan:
     rank_zero_only: bool
     on_cpu: bool
     zero3_config: HfDeepSpeedConfig | None = None
+    stores_fp8: bool = False  # then one rank, too, may lack the room for the weights as they are
 
 
 # What the newest training arguments asked for. None while a script loads its model before it builds them.
@@ -52,7 +53,7 @@ def from_pretrained(
     model_class: type, name_or_path: Name, *, dtype: Dtype = None, **kwargs: Any
 ) -> PreTrainedModel: ...
 def from_pretrained(model_class: Any, name_or_path: Name, *, dtype: Dtype = None, **kwargs: Any) -> PreTrainedModel:
-    """`model_class.from_pretrained`, except that under FSDP or ZeRO-3 only rank 0 opens the weight files.
+    """`model_class.from_pretrained`, but with FSDP, ZeRO-3 or `fp8_frozen_weights` only rank 0 reads the weights.
 
     The other ranks get the same structure with placeholders that take no memory, and the trainer fills them at its
     first train, evaluate or predict. The newest training arguments decide whether this happens. If there are none
@@ -69,7 +70,9 @@ def from_pretrained(model_class: Any, name_or_path: Name, *, dtype: Dtype = None
     kwargs["dtype"] = dtype or old_dtype or (torch.float32 if _on_cpu() else torch.bfloat16)
     ranks.export_mpi_variables()
     shared = ranks.launched_ranks() > 1 and (_plan is None or _plan.rank_zero_only)
-    if not shared or any(kwargs.get(option) for option in _PLACING_OPTIONS):
+    if not (shared or (_plan and _plan.rank_zero_only and _plan.stores_fp8)) or any(
+        kwargs.get(option) for option in _PLACING_OPTIONS
+    ):
         return model_class.from_pretrained(name_or_path, **kwargs)
     try:
         if _is_quantized(name_or_path, kwargs):  # its scales are no tensors of the model, so they would not be sent

@@ -60,6 +60,7 @@ class LayoutSettings(Settings):
     context_parallel_size: int
     deepspeed_plugin: DeepSpeedPlugin | None
     use_zero3_leaf_promotion: bool
+    fp8_frozen_weights: bool
     mixed_precision: str
 
 

@@ -24,7 +24,7 @@ if TYPE_CHECKING:
     from ..training_args import GaudiArgumentsMixin
 
 _SINCE_FIRST_RELEASE = "_has_cheap_fp8_defaults"  # the arguments that it pickled lack this attribute
-_FP8_OPTIONS = ("fp8_config", "flash_attention_fp8", "minimize_memory")
+_FP8_OPTIONS = ("flash_attention_fp8", "minimize_memory")
 _COMPILE_OPTIONS = (
     "allow_unspec_int_on_nn_module",
     "cache_size_limit",
@@ -67,7 +67,7 @@ def _validate(args: "GaudiArgumentsMixin") -> None:
         args.shape_buckets = sorted(filter(None, args.shape_buckets))
     elif args.shape_buckets not in (None, True, False):
         raise ValueError(f"shape_buckets={args.shape_buckets!r} is not a list of lengths. Pass one, as in [128, 512].")
-    _warn_if_idle(args, "fp8", args.fp8, _FP8_OPTIONS)
+    _warn_if_idle(args, "fp8", args.fp8, _FP8_OPTIONS if args.fp8_frozen_weights else ("fp8_config", *_FP8_OPTIONS))
     Recipe.from_config(args.fp8_config)
     if isinstance(args.fp8_config, os.PathLike):
         args.fp8_config = os.fspath(args.fp8_config)
@@ -84,6 +84,8 @@ def _validate(args: "GaudiArgumentsMixin") -> None:
         )
     if (size := args.context_parallel_size) > 1:
         _refuse(f"context_parallel_size={size}", _against_cutting_rows(args))
+    if args.fp8_frozen_weights:
+        _refuse("fp8_frozen_weights=True", _against_storing_bytes(args))
     if args.fsdp and args.parallelism_config is not None:
         raise ValueError(
             "parallelism_config does not go with fsdp here, as the trainer builds the mesh. Use tensor_parallel_size, "
@@ -100,6 +102,14 @@ def _against_cutting_rows(args: "GaudiArgumentsMixin") -> dict[str, object]:
         f"use_hpu_graphs_for_inference: {graphs}": args.use_hpu_graphs_for_inference,
         "flash_attention_fp8: its scales would change when a part of a row is recomputed": args.flash_attention_fp8,
         "XLA: one process drives all its devices": is_torch_xla_available(),
+    }
+
+
+def _against_storing_bytes(args: "GaudiArgumentsMixin") -> dict[str, object]:
+    return {
+        "deepspeed: its engine casts and saves the frozen weights itself, which DDP and fsdp do not": args.deepspeed,
+        "tensor_parallel_size: it cuts a weight by rows or columns, and not as bytes": args.tensor_parallel_size > 1,
+        "XLA: its compiler cannot read one dtype's bytes as another's": is_torch_xla_available(),
     }
 
 
@@ -157,4 +167,5 @@ def after_connecting(args: "GaudiArgumentsMixin") -> None:
     zero3 = plugin.hf_ds_config if plugin is not None and plugin.zero_stage == 3 else None
     if args.use_zero3_leaf_promotion and zero3 is None:
         warn_rank_zero("use_zero3_leaf_promotion has no effect without DeepSpeed ZeRO-3.")
-    set_loading_plan(LoadingPlan(bool(zero3 or (options and options.rank_zero_loading)), on_cpu, zero3))
+    rank_zero_only = options.rank_zero_loading if options else bool(zero3 or args.fp8_frozen_weights)
+    set_loading_plan(LoadingPlan(rank_zero_only, on_cpu, zero3, args.fp8_frozen_weights))

@@ -141,7 +141,13 @@ def prepare_second(name: str, model: nn.Module, trainer: "GaudiTrainerMixin", tr
         vars(model)[_DISTRIBUTED] = second
         intercept_calls(model, _outside_inference_mode)
         refuse_whole_weight_methods(model, _HOW_TO_SAVE)
-    _announce(name, layout, first, in_fp8, is_reference and trained.fp8 is not None)
+    rounded = is_reference and trainer.args.fp8_frozen_weights
+    _announce(name, layout, first, in_fp8, is_reference and trained.fp8 is not None and not rounded)
+    if rounded:
+        warn_rank_zero(
+            f"{name} keeps its weights as they are, so fp8_frozen_weights=True adds rounding to its difference from "
+            "the trained model. With adapters and no reference model, the rounded base is the reference."
+        )
     return second
 
 

@@ -1,5 +1,7 @@
 """`torch.ops.hpu`. The schema is from habana_eager/eager_custom_op_register.cpp of the bridge."""
 
+import os
+
 import torch
 from hpusim import traced  # noqa: F401  (defines hpusim::note)
 
@@ -27,3 +29,22 @@ def _mixture_of_experts(hidden, table, weights, w12, w3, permuted_weights, activ
             share = (weights * (table == expert)).sum(1, keepdim=True)
             total = total + (ACTIVATIONS[activation](gate) * value) @ down * share
         return total.to(hidden.dtype)
+
+
+torch.library.define(
+    "hpu::fp8_gemm_v2",
+    "(Tensor A, bool trans_A, Tensor B, bool trans_B, Tensor? D, ScalarType out_dtype) -> Tensor",
+)
+
+
+@torch.library.impl("hpu::fp8_gemm_v2", "CompositeImplicitAutograd")
+def _fp8_gemm(left, transpose_left, right, transpose_right, added, dtype):
+    """Without the optional scales and bias. A Gaudi2 has infinity and NaN where torch has the values above 240."""
+    assert left.device.type == right.device.type == "hpu" and added is None, "It takes hpu tensors"
+    assert left.dtype == right.dtype and left.element_size() == 1, "Both matrices need one FP8 format"
+    assert dtype in (torch.float32, torch.bfloat16), "The result is fp32 or bf16"
+    limit = 448 if os.environ.get("HPUSIM_DEVICE_NAME") == "GAUDI3" else 240
+    left, right = (torch.where(m.float().abs() <= limit, m.float(), torch.nan) for m in (left, right))
+    left = torch.ops.hpusim.note(left, "fp8_gemm_v2", "{}")
+    with torch.autocast("hpu", enabled=False):
+        return ((left.T if transpose_left else left) @ (right.T if transpose_right else right)).to(dtype)
