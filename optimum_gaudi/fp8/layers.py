@@ -76,7 +76,8 @@ class Fp8Layers:
 
         The `frozen` weights have products of their own, which are only switched on and off from here.
         """
-        self.stored, theirs = (frozen.products, frozen.names) if frozen else (None, {})
+        self.stored = frozen.products if frozen else None
+        theirs = frozen.names if frozen else {}
         self.engine, self.keeps_casts = engine, keeps_casts and not adapts_parameters(model)
         self.selection = select_layers(model, engine.recipe.exclude_modules)
         self._linears = {name: Fp8Forward(m, engine) for name, m in self.selection.layers.items() if m not in theirs}

@@ -7,7 +7,7 @@ power of two for each matrix. Reading `weight` gives their product, so code that
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import cache, partial
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import torch
 from torch import nn
@@ -85,7 +85,7 @@ def store(module: nn.Module, weights: dict[str, tuple[torch.Tensor, torch.Tensor
         module.register_parameter(name + BYTES, nn.Parameter(stored, requires_grad=False))
         module.register_buffer(name + SCALE, scale, persistent=False)
     vars(module)[_RECORD] = Record(type(module), shapes, limit)
-    module.__class__ = _storing(type(module), tuple(weights))
+    module.__class__ = _storing(cast(type, type(module)), tuple(weights))
 
 
 def carry_bytes_as(model: nn.Module, dtype: torch.dtype) -> None:
@@ -116,14 +116,14 @@ def as_before(module: nn.Module, meta: bool = False) -> Iterator[None]:
 
 
 @cache
-def _storing(kind: type[nn.Module], names: tuple[str, ...]) -> type[nn.Module]:
+def _storing(kind: type, names: tuple[str, ...]) -> type[nn.Module]:
     """One subclass for all modules of a kind, so that compiled blocks still share their graph."""
     members: dict[str, object] = {name: property(partial(_read, name), partial(_write, name)) for name in names}
     members["__reduce_ex__"] = lambda module, protocol: (_blank, (kind, names), module.__getstate__())
     return type(kind.__name__, (kind,), members)
 
 
-def _blank(kind: type[nn.Module], names: tuple[str, ...]) -> nn.Module:
+def _blank(kind: type, names: tuple[str, ...]) -> nn.Module:
     """For pickles and copies."""
     return object.__new__(_storing(kind, names))
 
@@ -133,7 +133,7 @@ class _Widened(torch.Tensor):
 
     @classmethod
     def __torch_function__(cls, function, types, positional=(), keywords=None):  # type: ignore[no-untyped-def]
-        if function == torch.Tensor.data.__set__:  # type: ignore[attr-defined]
+        if function == torch.Tensor.data.__set__:
             return vars(positional[0])["write"](positional[1])
         return torch.Tensor.__torch_function__(function, (), positional, keywords)
 

@@ -108,9 +108,8 @@ class StoredExperts:
     def __call__(self, hidden: torch.Tensor, chosen: torch.Tensor, weights: torch.Tensor) -> torch.Tensor | None:
         if not self.takes(hidden):
             return None
-        return mix(
-            self.module, *(self._projections(*names) for names in stack_names(self.module)), hidden, chosen, weights
-        )
+        up, down = (self._projections(*names) for names in stack_names(self.module))
+        return mix(self.module, up, down, hidden, chosen, weights)
 
     def takes(self, hidden: torch.Tensor) -> bool:
         return self.products.active and self.products.gemm is not None and bool(record_of(self.module) and len(hidden))
@@ -136,8 +135,8 @@ def _run_experts(holder: nn.Module, hidden_states: torch.Tensor, *inputs: object
     if not record_of(base_layer(holder)) or (isinstance(in_fp8, StoredExperts) and in_fp8.takes(hidden_states)):
         return forward(hidden_states, *inputs, **keywords)
 
-    def widened(*inputs: object, **keywords: object) -> object:
+    def widened(*inputs: object) -> object:
         with as_before(base_layer(holder)):
             return forward(*inputs, **keywords)
 
-    return checkpoint(widened, hidden_states, *inputs, use_reentrant=False, **keywords)
+    return checkpoint(widened, hidden_states, *inputs, use_reentrant=False)

@@ -8,6 +8,7 @@ import torch
 from torch import nn
 from torch.distributed.fsdp import FullyShardedDataParallel
 
+from ..fp8.stored import record_of
 from ..internals import intercept_calls, own_parameters
 from ..structure import base_layer
 from .quantized import packed_layers
@@ -47,6 +48,8 @@ def lend_parameters(model: nn.Module) -> None:
     packed, modules = set(packed_layers(model)), set(model.modules())
     inner = {module.base_layer for module in modules if base_layer(module) is not module}
     for layer in modules:
+        if record_of(base_layer(layer)):  # FP8 weights come with a Parameter for each call
+            continue
         if "parameter_name" in vars(layer) or (base_layer(layer) in packed and layer not in inner):
             key = vars(layer).get("parameter_name", "weight")
             intercept_calls(layer, partial(_with_parameter, base_layer(layer), key))

@@ -31,6 +31,7 @@ from ..settings import BatchSettings, LayoutSettings
 from ..settings.fsdp import FsdpOptions
 from ..settings.gaudi_config import GaudiConfig
 from ..settings.resolve import device_settings
+from ..structure import pretrained_model
 from ..training_args import GaudiArgumentsMixin
 from . import upstream
 from .compilation import Compiler
@@ -117,9 +118,9 @@ class Runtime:
         around, reason = upstream.foreign_code(trainer), _reason_to_keep_batches(trainer)
 
         def pipeline(held: Prepared | SecondModel, layout: Layout, name: str, packs: bool) -> BatchPipeline:
+            if (own_head := library.has_own_head(held.model)) and (inner := pretrained_model(held.model)):
+                layout.gather_with_model(held.model, inner.get_output_embeddings())  # before ZeRO-3 traces a probe
             shortcuts = Shortcuts(held.model, held.root, layout, Verdicts(settings, name), reason)
-            if (own_head := library.has_own_head(held.model)) and shortcuts.inner is not None:
-                layout.gather_with_model(held.model, shortcuts.inner.get_output_embeddings())
             if packs:
                 shortcuts.prove_for_training(around, own_head)
             return BatchPipeline(shortcuts, library.waits_for_device)

@@ -6,6 +6,8 @@ from functools import partial
 import pytest
 import torch
 from peft import PrefixTuningConfig, PromptTuningConfig, get_peft_model
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 from ..layouts import script as whole_script
 from ..post_training import runs as trl_runs
@@ -13,6 +15,7 @@ from ..support.marks import slow
 from ..support.models import collate
 from ..support.ranks import RanksFailed, rank
 from ..support.runs import forget_earlier_runs, train
+from ..trainer.compare import assert_same, one_process
 from .runs import COLLATORS, PAIR, ReadsEverything, assert_equals_stock, script
 
 CHECKPOINTED = {"activation_checkpointing": True, "gradient_accumulation_steps": 2}
@@ -39,7 +42,8 @@ def test_a_whole_script_equals_stocks_and_resumes_exactly(job, on_layout, tmp_pa
     ours = on_layout(layout, whole_script.run_script, run, tmp_path / "ours", sizes, count=count)
     assert not [*whole_script.differences(ours, stock)]
     resumed = on_layout(layout, whole_script.run_script, run, tmp_path / "again", sizes, resume=ours[0], count=count)
-    assert not [*whole_script.differences_after_resuming(resumed[0], ours[0])]
+    rounding = 1e-6 if (layout, count, lora) == ("ddp", 4, False) else 0  # DDP sorts its buckets after a first step
+    assert not [*whole_script.differences_after_resuming(resumed[0], ours[0], rounding)]
 
 
 @pytest.mark.slow
@@ -185,6 +189,82 @@ def test_lower_precisions_stay_near_one_process(job, on_layout, layout, options)
     cut, whole = on_layout(layout, train, run.but(**PAIR))[0], on_layout("one", train, run)[0]
     torch.testing.assert_close(cut.losses, whole.losses, rtol=0.01, atol=0)
     torch.testing.assert_close(cut.norms, whole.norms, rtol=0.1, atol=0)
+
+
+def _in_lazy_mode(job, **keywords):
+    import hpusim
+
+    with hpusim.lazy_mode():
+        return script(job.but(use_lazy_mode=True), **keywords)
+
+
+@pytest.mark.slow
+@pytest.mark.simulator
+@pytest.mark.parametrize(("layout", "collator"), [("ddp", "right"), ("ddp", "packed"), ("zero3", "left")])
+def test_in_lazy_mode(job, on_layout, layout, collator):
+    run = job("qwen2", config=WINDOW, **CHECKPOINTED)
+    results = on_layout(layout, _in_lazy_mode, run.but(**PAIR), collator=collator)
+    assert_same(results, one_process(script, run, collator=collator)[:2])
+
+
+@pytest.mark.slow
+@pytest.mark.simulator
+@pytest.mark.parametrize(("layout", "lora"), [("ddp", False), ("fsdp2", True)])
+def test_with_compiled_blocks(job, on_layout, layout, lora):
+    ours = PAIR | {"torch_compile": None, "shape_buckets": [32]}
+    said = assert_equals_stock(on_layout, job("llama", lora, **CHECKPOINTED), layout, ours=ours)
+    assert "compiling: off" not in said and "uncompiled" not in said
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("version", [1, 2])
+def test_under_hybrid_sharding(job, on_layout, version):
+    ours = PAIR | {"fsdp": "hybrid_shard", "fsdp_config": {"version": version}}
+    assert_equals_stock(on_layout, job(**CHECKPOINTED), "fsdp2", count=4, ours=ours)
+
+
+class _Largest(TorchDispatchMode):
+    """The most values in any tensor that an op returns."""
+
+    values = 0
+
+    def __torch_dispatch__(self, function, types, positional=(), keywords=None):
+        result = function(*positional, **keywords or {})
+        sizes = (leaf.numel() for leaf in tree_leaves(result) if isinstance(leaf, torch.Tensor))
+        self.values = max([self.values, *sizes])
+        return result
+
+
+LONG = 3000  # and as many words, so that logits and a mask would have one size
+
+
+def _largest_tensor(job, shorter_by):
+    rows = [{"input_ids": [5] * (LONG - shorter_by), "labels": [5] * (LONG - shorter_by)}]
+    trainer = job.trainer(train_dataset=rows, eval_dataset=rows, data_collator=partial(collate, width=LONG))
+    with _Largest() as largest:
+        trainer.train()
+        trainer.evaluate()
+    return largest.values
+
+
+@pytest.mark.slow
+@pytest.mark.host  # the simulator's attention makes a square of scores
+@pytest.mark.parametrize(("window", "shorter_by"), [({}, 0), ({}, 7), (WINDOW, 0)], ids=str)
+def test_no_rank_holds_a_rows_logits_or_a_square_mask(job, on_layout, window, shorter_by):
+    config = {"vocab_size": LONG, "max_position_embeddings": LONG} | window
+    run = job("qwen2", config=config, max_steps=1, per_device_train_batch_size=1, per_device_eval_batch_size=1, **PAIR)
+    assert max(on_layout("ddp", _largest_tensor, run, shorter_by)) <= LONG * LONG / 2
+
+
+def _global_batch(job):
+    trainer = job.trainer()
+    return trainer.get_total_train_batch_size(trainer.args)
+
+
+@pytest.mark.slow
+def test_a_group_counts_once_in_the_global_batch(job, on_layout):
+    run = job(per_device_train_batch_size=5, gradient_accumulation_steps=3, **PAIR)
+    assert on_layout("ddp", _global_batch, run, count=4) == [2 * 5 * 3] * 4
 
 
 def _shuffling(rows):

@@ -65,7 +65,6 @@ def on_rounded_base(job, folder, pattern=IN_BLOCKS, limit=240):
             for kind, lora, args in [
                 ("untied", True, {}),
                 ("gpt2", True, CHECKPOINTED),
-                ("llama", {"use_dora": True}, {}),
                 ("mixtral", ON_ATTENTION, {}),
                 ("mixtral", ON_EXPERTS, CHECKPOINTED),
                 ("gpt_oss", ON_ATTENTION, CHECKPOINTED),
@@ -109,6 +108,25 @@ def test_bf16_computes_what_it_does_on_the_rounded_base(job, on_layout, tmp_path
     run = replace(job("llama", True, bf16=True, **FROZEN), loading={"dtype": dtype})
     expected = on_layout(name, train, on_rounded_base(run, tmp_path))[0]
     assert_same_run(on_layout(name, train, run)[0], expected, 2e-3)
+
+
+def _with_dora(job, stock=False, rounded=None):
+    """DoRA measures its magnitudes on the original weights, which only then are rounded."""
+    args, model = job.arguments(stock), job.model(stock)
+    if stock:
+        weights = load_file(f"{rounded}/model.safetensors")
+        for name, layer in model.get_base_model().named_modules():
+            if hasattr(layer, "base_layer"):
+                layer.base_layer.weight.data = weights[f"{name}.weight"]
+    return outcome(job.trainer(stock, args=args, model=model))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["ddp", "fsdp1", "fsdp2"])
+def test_an_adapter_may_read_its_bases_weight(job, on_layout, tmp_path, name):
+    run = job("llama", {"use_dora": True})
+    expected = one_process(_with_dora, run, rounded=on_rounded_base(run, tmp_path).folder)
+    assert_same(on_layout(name, _with_dora, run.but(**FROZEN)), expected)
 
 
 def _with_first_block_frozen(job, stock=False, resume=None):
