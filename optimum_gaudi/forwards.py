@@ -1,6 +1,6 @@
 """The one place that takes over a module's `forward`. Its class, Parameters and state dict stay as they are.
 
-The new `forward` is always a bound method. So compiled blocks can share one graph, and a deep copy of the model runs
+The new `forward` is bound to its module. So compiled blocks can share one graph, and a deep copy of the model runs
 its own weights.
 """
 
@@ -8,6 +8,7 @@ import operator
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
+from functools import partial
 from types import MethodType
 
 import torch
@@ -65,6 +66,11 @@ def replaced_forward(module: nn.Module) -> Forward | None:
 def wrap_forward(module: nn.Module, wrap: Callable[[Forward], Forward]) -> None:
     """The `forward` of the module's class, passed through a decorator."""
     vars(module)["forward"] = MethodType(wrap(type(module).forward), module)
+
+
+def redirect_forward(module: nn.Module, function: Forward) -> None:
+    """To a function that takes the module first, and is never compiled. Unlike the others, it survives a pickle."""
+    vars(module)["forward"] = partial(function, module)
 
 
 def temporary_forward(module: nn.Module, forward: Forward) -> AbstractContextManager[None]:

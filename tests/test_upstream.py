@@ -94,6 +94,7 @@ def foreign_private_names():
     nodes = [(file, node) for file, tree in trees.items() for node in ast.walk(tree)]
     ours = {"_stand_in", "_placeholder_guard", "_loaded_for_sharding", "_incomplete", "_runners", "_fused_rotary"}
     ours |= {"_fused_attention", "_has_cheap_fp8_defaults", "_gaudi_handed_over", "_gaudi_distributed"}
+    ours |= {"_stored_in_fp8", "_fp8", "_scale", "_bias"}  # the last three are endings of names
     ours |= {"_replace", "_asdict", "_exit"}  # public in Python's own library
     ours |= {node.attr for _, node in nodes if isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store)}
     ours |= {node.id for _, node in nodes if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)}

@@ -83,7 +83,7 @@ def _attention(
     attention = _own_eager(module) if eager else cast(Attention, AttentionInterface()[inner])
     if not isinstance(mask, LayerMask):
         if _cut_rows.get() is not None:
-            raise ValueError("context_parallel_size needs every attention layer to take the mask from the registry.")
+            raise ValueError("context_parallel_size needs each layer's mask to be the registry's.")
         return attention(module, query, key, value, mask, **options)
     group, length, (heads, width) = mask.rows.group, mask.rows.length, query.shape[1:3]
     per_key = heads // key.shape[1]
@@ -102,9 +102,7 @@ def _attention(
 
 def _own_eager(module: nn.Module) -> Attention:
     """Each model's file defines one, and passes it to the registry as the default."""
-    files = (
-        inspect.unwrap(vars(kind)["forward"]).__globals__ for kind in type(module).__mro__ if "forward" in vars(kind)
-    )
+    files = (inspect.unwrap(kind.forward).__globals__ for kind in type(module).__mro__ if issubclass(kind, nn.Module))
     return next(names["eager_attention_forward"] for names in files if "eager_attention_forward" in names)
 
 

@@ -23,7 +23,8 @@ from .group import Group
 from .masks import LayerMask, Rows, Rule, Visibility
 
 OPTION = "context_parallel_size"
-_PER_POSITION = {"input_ids": 1, "inputs_embeds": 1, "token_type_ids": 1, "position_ids": -1}  # and the dimension
+# Inputs with a value for each position, and the dimension that counts positions.
+_PER_POSITION = {"input_ids": 1, "inputs_embeds": 1, "per_layer_inputs": 1, "token_type_ids": 1, "position_ids": -1}
 # Callers hand these down, but neither a decoder nor the attentions that we allow read them.
 _UNREAD = frozenset(
     ["labels", "shift_labels", "num_items_in_batch", "logits_to_keep", "cu_seq_lens_q", "cu_seq_lens_k", "seq_idx"]

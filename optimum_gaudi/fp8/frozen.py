@@ -9,7 +9,7 @@ from torch import nn
 
 from .. import ranks
 from ..experts import set_runner, stack_names
-from ..forwards import replace_forward
+from ..forwards import redirect_forward, replace_forward
 from ..internals import own_parameters
 from ..loading.host_memory import releasing_freed_memory, untouched_zeros
 from ..overrides import entry
@@ -28,7 +28,7 @@ from .stored import (
     stored_modules,
     widen,
 )
-from .stored_products import StoredExperts, StoredLinear, StoredProducts, widen_during_calls
+from .stored_products import StoredExperts, StoredLinear, StoredProducts, run_stored_experts
 
 OPTION = "fp8_frozen_weights"
 Hold = Callable[[torch.Tensor], torch.Tensor]  # puts a tensor from the host where it is to be kept
@@ -78,7 +78,7 @@ class FrozenWeights:
             replace_forward(StoredLinear(linear, self.products))
         holders = {base_layer(module): module for module in reversed([*self.model.modules()])}  # the outermost
         for experts in self.experts:
-            widen_during_calls(holders[experts])
+            redirect_forward(holders[experts], run_stored_experts)
             if self.products.gemm and holders[experts] is experts:
                 set_runner(experts, "fp8", StoredExperts(experts, self.products))
 

@@ -121,16 +121,12 @@ class StoredExperts:
         return [partial(linear, codes=c, scale=s, bias=b) for c, s, b in zip(codes, scales, biases, strict=True)]
 
 
-def widen_during_calls(holder: nn.Module) -> None:
-    """`holder` is a set of experts, or PEFT's wrapper around one, which adds its adapter to a Parameter.
-
-    The stacks are widened for the length of each call, and again for a recompute in the backward pass.
-    """
-    vars(holder)["forward"] = partial(_run_experts, holder)  # unlike a bound method, it survives a pickle
-
-
 @torch.compiler.disable
-def _run_experts(holder: nn.Module, hidden_states: torch.Tensor, *inputs: object, **keywords: object) -> object:
+def run_stored_experts(holder: nn.Module, hidden_states: torch.Tensor, *inputs: object, **keywords: object) -> object:
+    """The `forward` of a set of experts, or of PEFT's wrapper around one, which adds its adapter to a Parameter.
+
+    The stacks are widened for the length of the call, and again for a recompute in the backward pass.
+    """
     forward, in_fp8 = partial(type(holder).forward, holder), runner_of(holder, "fp8")
     if not record_of(base_layer(holder)) or (isinstance(in_fp8, StoredExperts) and in_fp8.takes(hidden_states)):
         return forward(hidden_states, *inputs, **keywords)
