@@ -73,6 +73,12 @@ def adapter_modules(model: nn.Module) -> set[nn.Module]:
     }
 
 
+def copied_modules(model: nn.Module) -> set[nn.Module]:
+    """PEFT's `modules_to_save`: each adapter's copy of a part of the model, and the original."""
+    wrappers = (module for module in model.modules() if "modules_to_save" in submodules(module))
+    return {module for wrapper in wrappers for module in wrapper.modules()}
+
+
 def adapts_parameters(module: nn.Module) -> bool:
     """Whether PEFT adds an adapter to some weight inside, such as a stack of experts, for the length of each call."""
     return any("parameter_name" in vars(inner) and base_layer(inner) is not inner for inner in module.modules())

@@ -13,7 +13,7 @@ from ..forwards import redirect_forward, replace_forward
 from ..internals import own_parameters
 from ..loading.host_memory import releasing_freed_memory, untouched_zeros
 from ..overrides import entry
-from ..structure import base_layer, find_blocks, has_adapters, module_names, outermost_pretrained
+from ..structure import base_layer, copied_modules, find_blocks, has_adapters, module_names, outermost_pretrained
 from .selection import select_layers
 from .stored import (
     BYTES,
@@ -45,8 +45,11 @@ class FrozenWeights:
             return not any(weight.requires_grad or uses[weight] > 1 for weight in map(module.get_parameter, names))
 
         stacks = {module: [weight for weight, _ in stack_names(module)] for module in selection.experts.values()}
-        self.linears = [module for module in selection.layers.values() if is_free(module, "weight")]
-        self.experts = [module for module, names in stacks.items() if is_free(module, *names)]
+        copied = copied_modules(model)
+        # PEFT takes the Parameter of a layer under `target_parameters`, which only experts lend it.
+        taken = copied | {base_layer(module) for module in model.modules() if "parameter_name" in vars(module)}
+        self.linears = [m for m in selection.layers.values() if m not in taken and is_free(m, "weight")]
+        self.experts = [m for m, names in stacks.items() if m not in copied and is_free(m, *names)]
         self.names = {module: stacks.get(module, ["weight"]) for module in (*self.linears, *self.experts)}
         if not self.names:
             raise ValueError(
@@ -63,6 +66,20 @@ class FrozenWeights:
         use = "multiplied in FP8" if self.products.gemm else "widened for each product"
         return f"{matrices} stored in FP8 ({sizes}), and {use}"
 
+    @property
+    def rounding(self) -> dict[str, float]:
+        """Runs that agree in this have the same base."""
+        return {"limit": self.products.limit, "values": self.values}
+
+    def require_frozen(self) -> None:
+        """Bytes that FSDP carries as floats accept `requires_grad`, and would never be trained."""
+        for module, names in self.names.items():
+            if record_of(module) and any(getattr(module, name + BYTES).requires_grad for name in names):
+                raise ValueError(
+                    f"'{module_names(self.model)[module]}' was unfrozen after {OPTION}=True had stored it as bytes, "
+                    "which cannot be trained. Name the layers to unfreeze in fp8_config's exclude_modules."
+                )
+
     @releasing_freed_memory()
     def store(self, hold: Hold) -> None:
         """Tensor by tensor. Only rank 0 reads the weights, so the layout must send its values to the others."""
@@ -70,6 +87,7 @@ class FrozenWeights:
             for part in {self.model, *outermost_pretrained(self.model)}:
                 if has_adapters(part) or not has_adapters(self.model):  # a base under a learned prompt is never saved
                     part.register_state_dict_post_hook(_widen_unless_adapted)
+                part.register_load_state_dict_pre_hook(_quantize_for_loading)
         for module, names in self.names.items():
             if not record_of(module):
                 weights = {name: self._quantized(module.get_parameter(name), hold) for name in names}
@@ -129,6 +147,15 @@ def _widen_unless_adapted(model: nn.Module, state: dict[str, torch.Tensor], pref
     """PEFT asks for the whole state dict to save its adapter, and the widened base might not fit in memory."""
     if not has_adapters(model) and all(map(is_whole, stored_modules(model))):
         widen_state(model, state, lambda weight: weight, prefix)
+
+
+def _quantize_for_loading(model: nn.Module, state: dict[str, torch.Tensor], prefix: str, *_: object) -> None:
+    """`load_state_dict` takes the plain model's weights, and rounds them."""
+    for key, module, name in _stored_keys(model):
+        if prefix + key in state and is_whole(module):
+            stored, scale = quantize(state.pop(prefix + key), stored_modules(module)[module].limit)
+            state[prefix + key + BYTES] = stored
+            module.get_buffer(name + SCALE).copy_(scale)
 
 
 def quantized_state(model: nn.Module, state: Mapping[str, torch.Tensor], hold: Hold) -> dict[str, torch.Tensor]:

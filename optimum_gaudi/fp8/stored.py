@@ -4,7 +4,8 @@ In place of the Parameter `weight` it has `weight_fp8`, a column of E4M3 bytes, 
 power of two for each matrix. Reading `weight` gives their product, so code that knows nothing of this still works.
 """
 
-from collections.abc import Iterator
+import re
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import cache, partial
 from typing import NamedTuple, cast
@@ -20,6 +21,8 @@ E4M3 = torch.float8_e4m3fn
 BYTES, SCALE = "_fp8", "_scale"  # after the weight's name
 _RECORD = "_stored_in_fp8"
 _AT_ONCE = 1 << 22  # values in fp32, which bounds the memory that quantizing takes
+_IN_PLACE = re.compile(r"[a-z]\w*_|__(setitem|iadd|isub|imul|idiv|itruediv|ipow)__")
+_VIEWS = frozenset(["data", "detach", "__getitem__", "T", "mT", "t", "transpose", "view", "narrow"])
 
 
 class Record(NamedTuple):
@@ -118,7 +121,7 @@ def as_before(module: nn.Module, meta: bool = False) -> Iterator[None]:
 @cache
 def _storing(kind: type, names: tuple[str, ...]) -> type[nn.Module]:
     """One subclass for all modules of a kind, so that compiled blocks still share their graph."""
-    members: dict[str, object] = {name: property(partial(_read, name), partial(_write, name)) for name in names}
+    members: dict[str, object] = {name: property(partial(_read, name)) for name in names}
     members["__reduce_ex__"] = lambda module, protocol: (_blank, (kind, names), module.__getstate__())
     return type(kind.__name__, (kind,), members)
 
@@ -129,35 +132,48 @@ def _blank(kind: type, names: tuple[str, ...]) -> nn.Module:
 
 
 class _Widened(torch.Tensor):
-    """A copy, on which `weight.data = ...` and `weight.data += ...`, as in merging an adapter, would be lost."""
+    """A copy that hands changes on to its module, such as those of merging an adapter. So do its common views."""
+
+    @classmethod
+    def of(cls, tensor: torch.Tensor, restore: Callable[[], nn.Parameter]) -> torch.Tensor:
+        """`restore` gives the module a Parameter with the memory of the copy."""
+        widened = tensor.as_subclass(cls)
+        vars(widened)["restore"] = restore
+        return widened
 
     @classmethod
     def __torch_function__(cls, function, types, positional=(), keywords=None):  # type: ignore[no-untyped-def]
-        if function == torch.Tensor.data.__set__:
-            return vars(positional[0])["write"](positional[1])
-        return torch.Tensor.__torch_function__(function, (), positional, keywords)
+        target = positional[0] if positional else keywords.get("tensor")  # the latter from nn.init
+        name = function.__self__.__name__ if function.__name__ in ("__get__", "__set__") else function.__name__
+        restore = getattr(target, "__dict__", {}).get("restore")
+        if restore and name in ("requires_grad", "requires_grad_") and function.__name__ != "__get__":
+            if all((*positional[1:], *(keywords or {}).values())):  # it is frozen already
+                restore().requires_grad_()
+        elif restore and function.__name__ == "__set__" and name == "data":
+            restore().data = positional[1].as_subclass(torch.Tensor)
+        elif restore and _IN_PLACE.fullmatch(name):
+            restore()
+        result = torch.Tensor.__torch_function__(function, (), positional, keywords)
+        return cls.of(result, restore) if restore and name in _VIEWS and result is not None else result
 
 
 def _read(name: str, module: nn.Module) -> torch.Tensor:
     weight = widen(*operands(module, name))
-    if not torch.compiler.is_compiling():
-        weight = weight.as_subclass(_Widened)
-        vars(weight)["write"] = partial(_write, name, module)
-    return weight
+    return weight if torch.compiler.is_compiling() else _Widened.of(weight, partial(_restore, name, module, weight))
 
 
-def _write(name: str, module: nn.Module, value: torch.Tensor) -> None:
+def _restore(name: str, module: nn.Module, value: torch.Tensor) -> nn.Parameter:
     """The module goes back to plain Parameters, since rounding again would lose most of a small change."""
-    if record_of(module) and not is_whole(module):
-        raise RuntimeError(
-            "A weight that fp8_frozen_weights=True stores cannot be changed under fsdp, since each rank holds a piece "
-            "of its bytes. Call trainer.save_model(folder), and merge the adapter into the original model."
-        )
     if record := record_of(module):
-        weights = {each: widen(*operands(module, each)) for each in record.shapes}
+        if not is_whole(module):
+            raise RuntimeError(
+                "A weight that fp8_frozen_weights=True stores cannot be changed under fsdp, since each rank holds a "
+                "piece of its bytes. To merge an adapter, call trainer.save_model(folder) and use the original model."
+            )
+        weights = {each: value if each == name else widen(*operands(module, each)) for each in record.shapes}
         module.__class__ = vars(module).pop(_RECORD).kind
         for each, weight in weights.items():
             delattr(module, each + BYTES)
             delattr(module, each + SCALE)
             module.register_parameter(each, nn.Parameter(weight, requires_grad=False))
-    module.get_parameter(name).data = value.as_subclass(torch.Tensor)
+    return module.get_parameter(name)

@@ -109,6 +109,9 @@ def _against_storing_bytes(args: "GaudiArgumentsMixin") -> dict[str, object]:
     return {
         "deepspeed: its engine casts and saves the frozen weights itself, which DDP and fsdp do not": args.deepspeed,
         "tensor_parallel_size: it cuts a weight by rows or columns, and not as bytes": args.tensor_parallel_size > 1,
+        "fsdp and fp16_full_eval, or bf16_full_eval without bf16: it would cast the floats that carry the bytes": (
+            args.fsdp and (args.fp16_full_eval or (args.bf16_full_eval and not args.bf16))
+        ),
         "XLA: its compiler cannot read one dtype's bytes as another's": is_torch_xla_available(),
     }
 

@@ -31,6 +31,7 @@ if TYPE_CHECKING:
     from .mixin import GaudiTrainerMixin
 
 Wanted = str | os.PathLike[str] | bool | None
+_ROUNDING = "frozen_rounding"
 _READS = "padding_reads"
 _NO_WEIGHTS = re.compile(r"^(optimizer|scheduler|global_step|latest)|_state[._]")
 
@@ -64,8 +65,17 @@ class Checkpointer:
         verdicts = ranks.all_gather_json("saving what the loss reads", verdict)
         batch = trainer.get_total_train_batch_size(self.args)
         facts: dict[str, object] = {"step": state.global_step, "ranks": ranks.world_size(), "global_batch_size": batch}
-        optional = {"run": runtime.saves.run, "unscheduled": unscheduled, _READS: any(verdicts) and verdicts}
+        optional: dict[str, object] = {
+            "run": runtime.saves.run,
+            "unscheduled": unscheduled,
+            _READS: any(verdicts) and verdicts,
+        }
+        optional[_ROUNDING] = self._rounding()
         return facts | {key: value for key, value in optional.items() if value}
+
+    def _rounding(self) -> dict[str, float] | None:
+        frozen = self.runtime.prepare(self.trainer).frozen
+        return frozen.rounding if frozen else None
 
     def _ahead(self, staging: Staging) -> AbstractContextManager[None]:
         """Writing the optimizer beside the model makes up for the time that checksums take."""
@@ -155,6 +165,11 @@ class Checkpointer:
         self.load_model(folder, stock)
 
     def load_model(self, folder: Path, stock: Action) -> None:
+        if read_manifest(folder).get(_ROUNDING) != self._rounding():
+            warn_rank_zero(
+                f"{folder} was trained on a base that was rounded otherwise than this run's, so losses will differ. "
+                "To repeat that run, give this one its fp8_frozen_weights, its exclude_modules and its kind of card."
+            )
         self.store.load_model(self.trainer.model, folder, stock)
 
     def load_optimizer(self, folder: Path, stock: Action) -> None:

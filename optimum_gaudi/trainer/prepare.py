@@ -33,6 +33,7 @@ class Prepared:
     root: nn.Module  # the model, or the layout's wrapper around it
     fp8: Fp8Layers | None
     compiler: Compiler | None
+    frozen: FrozenWeights | None
 
 
 def prepare(model: nn.Module, args: GaudiArgumentsMixin, layout: Layout, accelerator: Accelerator) -> Prepared:
@@ -78,7 +79,7 @@ def prepare(model: nn.Module, args: GaudiArgumentsMixin, layout: Layout, acceler
     if layout.context:
         summary["context"] = f"each row is cut over {layout.context.size} ranks"
     warn_rank_zero("Set-up:" + "".join(f"\n  {topic + ':':<11}{value}" for topic, value in summary.items()))
-    return Prepared(model, root, fp8, compiler)
+    return Prepared(model, root, fp8, compiler, frozen)
 
 
 def _frozen_weights(model: nn.Module, args: GaudiArgumentsMixin, layout: Layout) -> FrozenWeights:

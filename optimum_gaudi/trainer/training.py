@@ -145,6 +145,8 @@ class TrainingRun:
         # Code such as SAM's changes the weights between two passes.
         same_weights = None if unknown or upstream.acts_between_micro_batches(trainer) else self.within_step
         first, self.within_step = not self.within_step, True
+        if first and prepared.frozen:
+            prepared.frozen.require_frozen()
 
         def step(count: Count) -> torch.Tensor:
             with measuring or nullcontext():

@@ -8,7 +8,6 @@ import inspect
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial, wraps
-from math import prod
 from pathlib import Path
 from typing import Any, cast
 
@@ -167,7 +166,8 @@ def own_methods(trainer: Trainer, names: Iterable[str]) -> list[str]:
 
 def as_one_process(args: TrainingArguments) -> AbstractContextManager[None]:
     """For code that goes by the batch size of one rank, where it means the batch of all."""
-    replicas = ranks.world_size() // prod(getattr(args, f"{kind}_parallel_size", 1) for kind in ("tensor", "context"))
+    sharing = getattr(args, "tensor_parallel_size", 1) * getattr(args, "context_parallel_size", 1)
+    replicas = ranks.world_size() // sharing
     return override(args, "per_device_train_batch_size", args.per_device_train_batch_size * replicas)
 
 

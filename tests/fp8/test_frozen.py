@@ -7,6 +7,7 @@ import pickle
 import re
 from dataclasses import replace
 
+import peft
 import pytest
 import torch
 import transformers as hf
@@ -26,7 +27,7 @@ from ..support.memory import anonymous_peak, needs_linux
 from ..support.models import collate, examples
 from ..support.observe import messages
 from ..support.ranks import on_ranks
-from ..support.runs import assert_same_run, forget_earlier_runs, oracle, train
+from ..support.runs import assert_same_files, assert_same_run, forget_earlier_runs, oracle, train
 from ..trainer.compare import assert_same, one_process, outcome
 
 FROZEN = {"fp8_frozen_weights": True}
@@ -190,6 +191,107 @@ def test_the_adapter_loads_in_stock_peft_and_merges_into_the_rounded_base(job, t
     torch.testing.assert_close(*(load_file(tmp_path / side / "model.safetensors") for side in ("ours", "stock")))
 
 
+MERGES = {
+    "safe": (peft.LoraConfig(init_lora_weights=False, **ON_ATTENTION), True),
+    "DoRA": (peft.LoraConfig(init_lora_weights=False, use_dora=True, **ON_ATTENTION), False),
+    "IA3": (peft.IA3Config(init_ia3_weights=False), False),
+    "OFT": (peft.OFTConfig(init_weights=False, oft_block_size=8, **ON_ATTENTION), False),
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("case", MERGES)
+def test_every_way_of_merging_keeps_the_adapter(job, case):
+    (config, safe), run = MERGES[case], job(**FROZEN)
+    prepare_model(trainer := run.trainer(model=peft.get_peft_model(run.model(), copy.deepcopy(config))))
+    adapted = _logits(trainer.model)
+    torch.testing.assert_close(_logits(trainer.model.merge_and_unload(safe_merge=safe)), adapted, atol=1e-4, rtol=0)
+
+
+CHANGES = {
+    "assignment": lambda layer: setattr(layer.weight, "data", layer.weight * 2),
+    "in place": lambda layer: layer.weight.mul_(2),
+    "through data": lambda layer: layer.weight.data.copy_(layer.weight.flip(0)),
+    "some rows": lambda layer: layer.weight.data[:3].zero_(),
+    "an index": lambda layer: layer.weight.__setitem__(1, 0.5),
+    "a transpose": lambda layer: layer.weight.T.__iadd__(1),
+    "initialising": lambda layer: torch.nn.init.constant_(layer.weight, 0.5),
+    "unfreezing": lambda layer: layer.weight.requires_grad_(),
+    "unfreezing by attribute": lambda layer: setattr(layer.weight, "requires_grad", True),
+    "freezing again": lambda layer: layer.weight.requires_grad_(False),
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("change", CHANGES)
+def test_a_change_to_a_stored_weight_holds(job, tmp_path, change):
+    run = job("llama", ON_ATTENTION, **FROZEN)
+    stock = on_rounded_base(run, tmp_path).model(stock=True)
+    prepare_model(trainer := run.trainer())
+    ours, theirs = (model.get_base_model().model.layers[0].mlp.up_proj for model in (trainer.model, stock))
+    for layer in (ours, theirs):
+        CHANGES[change](layer)
+    assert ours.weight.requires_grad == theirs.weight.requires_grad
+    assert hasattr(ours, "weight_fp8") == (change == "freezing again")
+    torch.testing.assert_close(_logits(trainer.model), _logits(stock), atol=1e-5, rtol=0)
+
+
+def _unfreezing(job):
+    (trainer := job.trainer()).evaluate()
+    trainer.model.requires_grad_(True)
+    with pytest.raises(ValueError, match="Name the layers to unfreeze in fp8_config's exclude_modules"):
+        trainer.train()
+
+
+@pytest.mark.slow
+def test_unfreezing_sharded_bytes_is_refused(job, on_layout):
+    on_layout("fsdp2", _unfreezing, job("llama", True, **FROZEN))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["llama", "mixtral"])
+def test_load_state_dict_rounds_plain_weights(job, tmp_path, kind):
+    run = job(kind, **FROZEN)
+    args, model = run.arguments(), run.model()
+    model.model.layers.requires_grad_(False)
+    original = copy.deepcopy(model.state_dict())
+    with torch.no_grad():
+        for weight in model.parameters():
+            weight.mul_(-5)
+    prepare_model(run.trainer(args=args, model=model))
+    model.load_state_dict(original)
+    model.load_state_dict(model.state_dict())
+    torch.testing.assert_close(_logits(model), _logits(on_rounded_base(run, tmp_path).model(True)), atol=1e-5, rtol=0)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("lora", "kept"),
+    [
+        (ON_ATTENTION | {"modules_to_save": ["down_proj"]}, "down_proj"),
+        ({"target_modules": [], "target_parameters": ["q_proj.weight"]}, "q_proj"),
+    ],
+    ids=str,
+)
+def test_layers_whose_parameters_peft_handles_are_not_stored(job, tmp_path, lora, kept):
+    run = job("llama", lora, **FROZEN)
+    plain = on_rounded_base(run, tmp_path, rf"layers\.(?!.*{kept})")
+    expected = oracle(plain, save=tmp_path / "stock")
+    assert_same_run(train(run, save=tmp_path / "ours"), expected)
+    args, model = run.arguments(), PeftModel.from_pretrained(replace(run, lora=False).model(), tmp_path / "ours")
+    run.trainer(args=args, model=model).save_model(tmp_path / "frozen")
+    assert_same_files(tmp_path / "frozen", tmp_path / "stock", run.weights_file)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("before", "after"), [(True, True), (True, False), (False, True)])
+def test_resuming_on_another_base_gets_a_warning(job, tmp_path, before, after):
+    train(job("llama", True, fp8_frozen_weights=before).saving(tmp_path))
+    with messages() as said:
+        train(job("llama", True, fp8_frozen_weights=after), resume=str(tmp_path / "checkpoint-2"))
+    assert any("rounded otherwise" in line for line in said) == (before != after)
+
+
 def _merging(job):
     trainer = job.trainer()
     trainer.train()
@@ -324,7 +426,13 @@ def test_with_nothing_frozen_it_is_an_error(job):
         train(job(**FROZEN))
 
 
-@pytest.mark.parametrize("args", [layout("tp")[1], {"deepspeed": {"zero_optimization": {"stage": 2}}}], ids=str)
+@pytest.mark.parametrize(
+    "args",
+    [layout("tp")[1], {"deepspeed": {"zero_optimization": {"stage": 2}}}, {"fsdp": True, "bf16_full_eval": True}],
+    ids=str,
+)
 def test_layouts_that_cannot_carry_bytes_are_refused(job, args):
-    with pytest.raises(ValueError, match=r"fp8_frozen_weights=True does not go with (deepspeed|tensor_parallel_size)"):
+    with pytest.raises(
+        ValueError, match=r"fp8_frozen_weights=True does not go with (deepspeed|tensor_parallel|fsdp and)"
+    ):
         job(per_device_train_batch_size=2, **FROZEN | args).arguments()
