@@ -1,6 +1,9 @@
 """Small facts about tensors and sizes that several parts need."""
 
+from collections.abc import Mapping
+
 import torch
+import xxhash
 
 
 def dtype_name(dtype: torch.dtype) -> str:
@@ -21,3 +24,13 @@ def additive_mask(allowed: torch.Tensor, dtype: torch.dtype, finite: bool = True
 
 def round_up(size: int, multiple: int) -> int:
     return -(-size // multiple) * multiple
+
+
+def fingerprint(batch: object) -> str:
+    """Of a batch's texts, and of its tensors that can be read without waiting for a device."""
+    if isinstance(batch, torch.Tensor) and batch.is_cpu and batch.layout == torch.strided and not batch.is_nested:
+        values = torch.empty(batch.numel(), dtype=batch.dtype).copy_(batch.detach().flatten())  # whatever its strides
+        return xxhash.xxh3_64_hexdigest(values.view(torch.uint8).numpy().data)
+    if isinstance(batch, Mapping | list | tuple):
+        batch = " ".join(map(fingerprint, batch.values() if isinstance(batch, Mapping) else batch))
+    return xxhash.xxh3_64_hexdigest(batch.encode(errors="replace")) if isinstance(batch, str) else ""

@@ -10,6 +10,7 @@ from accelerate.utils import send_to_device
 
 from ..overrides import override
 from ..settings import BatchSettings
+from ..tensors import fingerprint
 from .buckets import Batch, Padding
 from .calls import HostCopies, UnsuitableError
 from .chunked_loss import Selection, chunked_loss, labelled_positions, predicted
@@ -52,6 +53,7 @@ class BatchPipeline:
     def training(self, given: object, full_rows: int, foreign: list[Foreign]) -> Iterator[object]:
         """Spans a micro-batch's forward and backward pass, and gives the batch on the device."""
         batch, code = on_host(given), self.shortcuts.sort(foreign)
+        self._agree_with_group(batch)
         chunks = self.shortcuts.may_chunk(code)
         # Rows that a collator has packed are the longest, so their logits matter most where rows are cut.
         if chunks and (odd := _other_inputs(batch, _PACKED if self.shortcuts.cutter else ())):
@@ -88,6 +90,12 @@ class BatchPipeline:
             yield inputs
         self.shape, self.positions = route.shape, route.positions
         self.check_reads(wait=bool(packer and packer.reads and not packer.reads.confirmed))
+
+    def _agree_with_group(self, batch: Batch) -> None:
+        """Ranks that share rows need one batch, and the same random numbers for whatever they all compute."""
+        if group := self.layout.context:
+            group.require_same(fingerprint(dict(sorted(batch.items()))))
+            self.device.set_random_state(group.all_gather_object(self.device.random_state())[0])
 
     def _cutting(self, foreign: list[Foreign]) -> AbstractContextManager[None]:
         """It goes around a `Route`, so that the packed or padded call is what is cut."""
@@ -208,6 +216,7 @@ class BatchPipeline:
     def evaluating(self, given: object, full_rows: int, around: list[Foreign], pads: bool) -> Iterator[object]:
         """Spans a prediction step, and gives the batch on the device. Every position keeps its output."""
         batch, inside = on_host(given), find_foreign(self.model)
+        self._agree_with_group(batch)
         padding = self.padder.padding_for(batch, inside, training=False) if self.padder and pads else None
         inputs = self.layout.to_device(given)
         with (

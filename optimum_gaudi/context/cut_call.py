@@ -7,7 +7,6 @@ from functools import partial
 from typing import cast
 
 import torch
-import xxhash
 from torch import nn
 from transformers import PreTrainedModel
 from transformers.masking_utils import causal_mask_function
@@ -18,6 +17,7 @@ from ..batching.known import Code, Foreign, find_foreign
 from ..batching.verdicts import Verdicts
 from ..devices.base import Device
 from ..forwards import Forward, intercept_forward
+from ..tensors import fingerprint
 from .attention import on_cut_rows, trading_heads
 from .group import Group
 from .masks import LayerMask, Rows, Rule, Visibility
@@ -111,7 +111,8 @@ class Cutter:
     @torch.compiler.disable
     def _cut(self, call: Call, during_call: ExitStack) -> tuple[Rows, Call]:
         tokens, mask, group = _tokens(call), call.get("attention_mask"), self.group
-        self._require_same_batch(tokens)
+        # A loss may have changed the batch since it was compared. Embeddings can differ in their last bits.
+        group.require_same(repr(tokens.shape) + ("" if tokens.is_floating_point() else fingerprint(tokens.cpu())))
         visibility = self._visibility(call)
         rows = Rows(group, visibility, self.device.to_device(visibility), self.device.takes_any_shape)
         positions = cast(torch.Tensor | None, call.get("position_ids"))
@@ -136,16 +137,6 @@ class Cutter:
         for rotary in rotaries_that_follow_length(self.decoder):
             during_call.enter_context(intercept_forward(rotary, partial(_with_last_position, rotary, positions.max())))
         return rows, own
-
-    def _require_same_batch(self, tokens: torch.Tensor) -> None:
-        values = b"" if tokens.is_floating_point() else tokens.cpu().numpy().tobytes()
-        digest = xxhash.xxh3_64_digest(repr(tokens.shape).encode() + values)
-        everyones = self.group.all_gather(torch.tensor([*digest], dtype=torch.float32).to(tokens.device)).cpu()
-        if not (everyones == everyones[0]).all():
-            raise ValueError(
-                f"{OPTION}={self.group.size} needs the same batch on all ranks of a group, and theirs differ. Give "
-                "every rank the same data set and seed, and let the trainer build the data loader."
-            )
 
     def _visibility(self, call: Call) -> Visibility:
         mask, positions, shape = call.get("attention_mask"), call.get("position_ids"), _tokens(call).shape[:2]

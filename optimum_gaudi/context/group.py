@@ -1,12 +1,16 @@
-"""The ranks that share one batch's positions, and what they send each other. All of it is one collective, all-to-all.
+"""The ranks that share one batch's positions, and what they send each other. Tensors travel by all-to-all.
 
 Every rank of a group ends with the whole loss. So between `cut` and `gather` a gradient is `size` times this rank's
 part of the true one, and the usual mean over all ranks gives each weight its true gradient, under any layout.
 """
 
+from typing import TypeVar
+
 import torch
 import torch.distributed as dist
 from torch.autograd.function import FunctionCtx
+
+T = TypeVar("T")
 
 
 class Group:
@@ -24,6 +28,20 @@ class Group:
     def all_gather(self, own: torch.Tensor) -> torch.Tensor:
         """Every rank's tensor, stacked."""
         return self.all_to_all(own.expand(self.size, *own.shape))
+
+    def all_gather_object(self, own: T) -> list[T]:
+        """For small values on the host, which waits for them."""
+        everyones = [own] * self.size
+        dist.all_gather_object(everyones, own, group=self.process_group)
+        return everyones
+
+    def require_same(self, fingerprint: str) -> None:
+        if len(set(self.all_gather_object(fingerprint))) > 1:
+            raise ValueError(
+                f"context_parallel_size={self.size} needs the same batch on all ranks of a group, and theirs differ. "
+                "Give every rank the same data set, let the trainer build the data loader, and seed any generator "
+                "that the data set or the collator makes for itself."
+            )
 
     def cut(self, whole: torch.Tensor, dim: int = 1) -> torch.Tensor:
         """This rank's run of positions. Copies of the last position fill up the runs that would be short."""

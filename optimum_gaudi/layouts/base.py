@@ -12,6 +12,7 @@ from typing import Literal, TypeVar
 import torch
 from accelerate import Accelerator
 from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
@@ -22,7 +23,7 @@ from ..messages import warn_rank_zero
 from ..settings import LayoutSettings
 from ..structure import unique_tensors, unwrapped
 from .appearance import PluginView, showing_shapes
-from .mesh import build_context_mesh, gather_once_per_copy
+from .mesh import build_context_mesh, gather_once_per_copy, on_mesh
 from .pieces import Piece
 
 Gather = Callable[..., object]  # collects one batch's predictions or labels from all ranks
@@ -51,12 +52,13 @@ class Layout(ABC):
 
     # Set-up, in the order of the calls
 
-    def attach(self, accelerator: Accelerator) -> None:
+    def attach(self, accelerator: Accelerator, mesh: DeviceMesh | None = None) -> None:
         """Tell accelerate which ranks must get the same batches."""
         if self.plugin_view:
             accelerator.state.fsdp_plugin = self.plugin_view.plugin
         if self.context_mesh is not None:
-            accelerator.state.device_mesh = self.context_mesh  # type: ignore[assignment]
+            mesh = self.context_mesh
+        vars(accelerator)["prepare_data_loader"] = partial(on_mesh, accelerator, mesh, accelerator.prepare_data_loader)
 
     def place(self, model: nn.Module) -> None:
         """Called where stock moves the whole model to the device, which a layout that shards must not do."""

@@ -11,6 +11,7 @@ import torch
 import torch.distributed as dist
 from accelerate import Accelerator
 from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
 from torch.optim import Optimizer
 
 from .. import ranks
@@ -82,9 +83,9 @@ class Fsdp(Layout):
         nodes = f" on each of {copies} nodes" if copies > 1 else ""
         return f"FSDP{self.options.version} over {shards} ranks{nodes}, wrapping {wrapped}"
 
-    def attach(self, accelerator: Accelerator) -> None:
+    def attach(self, accelerator: Accelerator, mesh: DeviceMesh | None = None) -> None:
         accelerator.state.device_mesh = self.mesh  # type: ignore[assignment]
-        super().attach(accelerator)
+        super().attach(accelerator, self.mesh)
 
     def check_ready_made_optimizer(self) -> None:
         raise ValueError(

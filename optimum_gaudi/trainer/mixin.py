@@ -195,6 +195,10 @@ class GaudiTrainerMixin(_Trainer):
             batches, count = stock(epoch_iterator, num_batches, device)
         return self._gaudi.begin_step(batches), count
 
+    def _get_num_items_in_batch(self, batch_samples: list[object], device: torch.device) -> Count:
+        with upstream.counting_alone(self):
+            return super()._get_num_items_in_batch(batch_samples, device)
+
     def compute_loss_context_manager(self) -> ExitStack:
         stack = ExitStack()
         if self.args.pipelining_fwd_bwd and self.model.training:

@@ -8,6 +8,8 @@ import numpy as np
 import torch
 from transformers import DataCollatorForLanguageModeling
 
+from ..context.group import Group
+
 RandomState = dict[str, Any]
 _GENERATORS = (torch.Generator, random.Random, np.random.Generator, np.random.RandomState)
 # The attributes through which loaders, samplers and data sets hold each other.
@@ -33,6 +35,11 @@ class HostRandom:
 
     def state(self) -> RandomState:
         return {key: _state(generator) for key, generator in self._all().items()}
+
+    def follow_first(self, group: Group | None) -> None:
+        """Ranks that share rows must draw the same batch, although a callback may have drawn on one of them alone."""
+        if group:
+            self.set_state(group.all_gather_object(self.state())[0])
 
     def set_state(self, state: RandomState) -> None:
         # This collator makes its generator at its first batch, so that may be needed now, or be too early.

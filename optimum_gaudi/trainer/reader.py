@@ -4,17 +4,17 @@ An unbroken run draws exactly as stock does. So nothing is seeded anew: the gene
 at the epoch's start, which fixes the order and the workers' seeds, and before the batch that accelerate had read ahead.
 """
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from itertools import islice
 
-import torch
-import xxhash
 from accelerate import skip_first_batches
 
 from .. import job, ranks
 from ..checkpoints.trees import encode
+from ..context.group import Group
 from ..messages import warn_rank_zero
+from ..tensors import fingerprint
 from .loaders import Loader
 from .randomness import HostRandom, RandomState
 
@@ -38,8 +38,8 @@ class Position:
 class Reader:
     """Stands between the training loop and its loader. `length` is None for a stream."""
 
-    def __init__(self, loader: Loader, random: HostRandom, length: int | None) -> None:
-        self.loader, self.random, self.length = loader, random, length
+    def __init__(self, loader: Loader, random: HostRandom, length: int | None, group: Group | None) -> None:
+        self.loader, self.random, self.length, self.group = loader, random, length, group
         self.has_workers = bool(getattr(loader, "num_workers", 0))
         self.persistent = bool(getattr(loader, "persistent_workers", False))
         self.position = Position()
@@ -49,6 +49,7 @@ class Reader:
         self._after_repeating: RandomState | None = None
 
     def begin_epoch(self, epoch: int) -> None:
+        self.random.follow_first(self.group)
         earlier = self.position.epoch_starts if self.persistent else []
         self.position = Position(epoch, epoch_starts=[*earlier, self.random.state()])
         self.position.before_callbacks = self.before_callbacks
@@ -58,6 +59,7 @@ class Reader:
         if self._after_repeating is not None:
             self._repeat(source, self._after_repeating)
         while True:
+            self.random.follow_first(self.group)
             before = self.random.state()
             if (batch := next(source, _END)) is _END:
                 position.ended = True
@@ -65,7 +67,7 @@ class Reader:
             position.batches += 1
             position.before_latest, position.ended = before, position.batches == self.length
             if self.has_workers:
-                position.fingerprints = [*position.fingerprints[1 - _COMPARED_BATCHES :], _fingerprint(batch)]
+                position.fingerprints = [*position.fingerprints[1 - _COMPARED_BATCHES :], fingerprint(batch)]
             yield batch
 
     # Resuming
@@ -98,7 +100,7 @@ class Reader:
             job.report(doing=_CATCHING_UP, slow=True)
             batch = next(source, None)
             if left <= len(position.fingerprints):
-                latest.append(_fingerprint(batch))
+                latest.append(fingerprint(batch))
         if _on_any_rank(bool(latest) and latest != position.fingerprints[-len(latest) :]):
             warn_rank_zero("The loader gives other batches than it did in the run that saved the checkpoint.")
         self.random.set_state(after)
@@ -157,7 +159,7 @@ class _Trial:
 
     def __call__(self, rows: object) -> str:
         batch = self.collate(rows)
-        return _fingerprint(batch) if self._state() == self.at_start else "drawn"
+        return fingerprint(batch) if self._state() == self.at_start else "drawn"
 
 
 def start_workers(loader: Loader) -> None:
@@ -175,13 +177,3 @@ def _in_epoch(loader: Loader, epoch: int) -> Iterable[object]:
 
 def _on_any_rank(condition: bool) -> bool:
     return any(ranks.all_gather_json("comparing batches", condition))
-
-
-def _fingerprint(batch: object) -> str:
-    """Of its texts, and of its tensors that can be read without waiting for a device."""
-    if isinstance(batch, torch.Tensor) and batch.is_cpu and batch.layout == torch.strided and not batch.is_nested:
-        values = torch.empty(batch.numel(), dtype=batch.dtype).copy_(batch.detach().flatten())  # whatever its strides
-        return xxhash.xxh3_64_hexdigest(values.view(torch.uint8).numpy().data)
-    if isinstance(batch, Mapping | list | tuple):
-        batch = " ".join(map(_fingerprint, batch.values() if isinstance(batch, Mapping) else batch))
-    return xxhash.xxh3_64_hexdigest(batch.encode(errors="replace")) if isinstance(batch, str) else ""

@@ -57,6 +57,7 @@ def save_run_state(trainer: "GaudiTrainerMixin", run: "TrainingRun", folder: Pat
         "step": state.global_step,
         "setup": _steps_setup(trainer),
         "ranks": [ranks.world_size(), trainer.args.gradient_accumulation_steps],
+        "context": trainer.args.context_parallel_size,
         "epoch_closed": not trainer._gaudi.events.in_epoch,
         "stopped": control.should_training_stop and state.global_step < state.max_steps,
         "postponed": run.postponed,
@@ -89,6 +90,7 @@ class Resume:
             batches = ceil(round((state.epoch - epoch) * earlier_max_steps, 4)) * accumulation
         self.batches = 0 if args.ignore_data_skip else batches
         exact = same_steps and all(everyones) and common["ranks"] == [ranks.world_size(), accumulation]
+        exact = exact and common.get("context", 1) == args.context_parallel_size
         self.position = Position(**self.own["position"]) if exact and self.batches else Position(epoch, self.batches)
 
         manifest = ranks.broadcast_json("resuming", {key: read_manifest(folder).get(key) for key in ("run", STOPS)})

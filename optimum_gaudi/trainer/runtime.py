@@ -39,6 +39,7 @@ from .labels import predicts_label_mean
 from .loaders import Loader
 from .passes import other_passes
 from .prepare import Prepared, prepare
+from .randomness import HostRandom
 from .replicas import Prediction, Replicas
 from .resume import Resume
 from .saves import Saves
@@ -252,6 +253,7 @@ class Runtime:
         reshaped = partial(_reshaped_prediction, trainer, self.batches, not generating)
         compiler = None if generating else self.prepare(trainer).compiler
         compiled = compiler and partial(_compiled_prediction, compiler)
+        HostRandom(collator=trainer.data_collator, loader=loader).follow_first(self.layout.context)
         replicas = Replicas(trainer, loader)
         around = [] if generating else upstream.foreign_code(trainer)
         accompanied = partial(_accompanied_prediction, trainer, self.batches, around)

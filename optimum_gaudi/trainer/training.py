@@ -46,7 +46,7 @@ class TrainingRun:
         self.replicas, self.totals = Replicas(trainer, loader), Totals(trainer.model, trainer._gaudi.parameter_count)
         self.shares: list[Share] = []  # of the step's batches that are still to run
         random = HostRandom(collator=trainer.data_collator, dataset=trainer.train_dataset, loader=self.replicas.loader)
-        self.reader = Reader(self.replicas.loader, random, trainer._gaudi.epoch_length)
+        self.reader = Reader(self.replicas.loader, random, trainer._gaudi.epoch_length, self.layout.context)
         self.within_step = False  # whether a micro-batch has run since the last optimizer step
         self.postponed: Postponed | None = None  # after SIGTERM
         self.replicas.warn_of_repeats("the weights")

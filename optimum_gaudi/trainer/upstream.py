@@ -6,7 +6,7 @@ such swap is here, with its reason. The reasons hold for transformers 5.25 to 5.
 
 import inspect
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial, wraps
 from pathlib import Path
 from typing import Any, cast
@@ -207,6 +207,11 @@ def train_batch_size(trainer: Trainer) -> int:
 def count_labels(trainer: Trainer, batches: list[object]) -> Count:
     """On all ranks, by the trainer's rule."""
     return trainer._get_num_items_in_batch(batches, trainer.args.device)
+
+
+def counting_alone(trainer: Trainer) -> AbstractContextManager[None]:
+    """Stock divides the count of labels by the ranks that share a batch, even if it has not summed over them."""
+    return nullcontext() if trainer.args.average_tokens_across_devices else override(trainer, "get_tp_size", lambda: 1)
 
 
 def changing_count(trainer: Trainer, change: Callable[[Count], Count]) -> AbstractContextManager[None]:

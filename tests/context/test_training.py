@@ -5,6 +5,7 @@ from functools import partial
 
 import pytest
 import torch
+import transformers as hf
 from peft import PrefixTuningConfig, PromptTuningConfig, get_peft_model
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
@@ -15,7 +16,7 @@ from ..support.marks import slow
 from ..support.models import collate
 from ..support.ranks import RanksFailed, rank
 from ..support.runs import forget_earlier_runs, train
-from ..trainer.compare import assert_same, one_process
+from ..trainer.compare import assert_same, one_process, outcome
 from .runs import COLLATORS, PAIR, ReadsEverything, assert_equals_stock, script
 
 CHECKPOINTED = {"activation_checkpointing": True, "gradient_accumulation_steps": 2}
@@ -282,6 +283,58 @@ def _each_its_own(rows):
     return batch
 
 
+def _each_its_own_labels(rows):
+    batch = collate(rows)
+    batch["labels"][0, -1] = 3 + rank()
+    return batch
+
+
+class _DrawsOnRankZero(hf.TrainerCallback):
+    def on_step_begin(self, args, state, control, **_):
+        if state.is_world_process_zero:
+            torch.rand(3), random.random()
+
+    on_step_end = on_epoch_end = on_step_begin
+
+
+@pytest.mark.slow
+@pytest.mark.host  # the device draws other numbers
+def test_a_group_follows_its_first_ranks_random_numbers(job, on_layout):
+    run = job(neftune_noise_alpha=5.0, max_steps=5)
+    assert_equals_stock(on_layout, run, collator=_shuffling, callbacks=[_DrawsOnRankZero])
+
+
+def _drawing(job, resume=None):
+    return outcome(job.trainer(data_collator=_shuffling, callbacks=[_DrawsOnRankZero]), resume)[1]
+
+
+@pytest.mark.slow
+def test_resuming_with_a_collator_that_draws(job, on_layout, tmp_path):
+    run = job("llama", {"dropout": 0.1})
+    unbroken = on_layout("ddp", _drawing, run.saving(tmp_path / "cut", **PAIR))[0]
+    resumed = on_layout("ddp", _drawing, run.but(**PAIR), str(tmp_path / "cut" / "checkpoint-2"))[0]
+    torch.testing.assert_close(resumed, unbroken, rtol=0, atol=0)
+    on_layout("ddp", _drawing, run.saving(tmp_path / "whole"))
+    assert on_layout("ddp", _drawing, run.but(**PAIR), str(tmp_path / "whole" / "checkpoint-2"))[0]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("ours", [PAIR, {"fsdp": True, "tensor_parallel_size": 2}], ids=str)
+def test_labels_count_once_without_averaging_over_devices(job, on_layout, ours):
+    assert_equals_stock(on_layout, job(average_tokens_across_devices=False), ours=ours)
+
+
+def _one_of_two_trainers(job, which, stock=False):
+    arguments = [run.arguments(stock) for run in (job, job if stock else job.but(**PAIR), job)]
+    return outcome([job.trainer(stock, args=args) for args in arguments][which])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("which", [0, 1, 2])
+def test_each_trainer_deals_batches_in_its_own_way(job, on_layout, which):
+    assert_same(on_layout("ddp", _one_of_two_trainers, job(), which), one_process(_one_of_two_trainers, job(), which))
+
+
 def _hooked(trainer):
     trainer.model.model.layers[0].register_forward_hook(lambda *_: None)
 
@@ -297,6 +350,7 @@ REFUSED = {
     "an encoder": ("bert", False, {}, "no decoder-only model"),
     "an adapter that counts positions": ("llama", ALORA, {}, "Use another kind of adapter"),
     "other batches": ("llama", False, {"collator": _each_its_own}, "needs the same batch on all ranks of a group"),
+    "other labels": ("llama", False, {"collator": _each_its_own_labels}, "needs the same batch"),
 }
 
 

@@ -293,3 +293,11 @@ def test_the_engine_breaks_a_graph_unless_it_is_a_custom_op(te):
     os.environ.pop("PT_TE_CUSTOM_OP", None)
     with hybrid(te), pytest.raises(Exception, match="graph_break"):
         torch.compile(te.Linear(4, 4), backend="hpu_backend", fullgraph=True)(random(2, 4))
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_recompute_draws_the_first_passes_numbers(reentrant):
+    ones = torch.ones(64, device="hpu", requires_grad=True)
+    dropped = checkpoint(lambda values: torch.dropout(values, 0.5, True), ones, use_reentrant=reentrant)
+    dropped.sum().backward()
+    assert torch.equal(ones.grad.cpu(), dropped.cpu())

@@ -17,6 +17,8 @@ _recompute_sdp = True
 
 
 def __getattr__(name):
+    if name == "_initialized":  # without it, torch's checkpoint does not restore the card's random state
+        return is_initialized()
     if name in graphs.__all__ and is_lazy():
         return getattr(graphs, name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
