@@ -72,7 +72,9 @@ BATCHES = [(model, collator) for model in MODELS for collator in COLLATORS]
 )
 def test_each_kind_of_batch_and_attention(job, on_layout, model, collator):
     kind, config = MODELS[model]
-    assert_equals_stock(on_layout, job(kind, config=config), collator=collator)
+    # Under eager attention, padding with nothing in its window takes the mean of all columns, a bucket's too.
+    exact_width = {"shape_buckets": False} if (model, collator) == ("soft cap", "labelled padding") else {}
+    assert_equals_stock(on_layout, job(kind, config=config), ours=PAIR | exact_width, collator=collator)
 
 
 @pytest.mark.slow
