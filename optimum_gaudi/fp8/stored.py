@@ -5,7 +5,7 @@ power of two for each matrix. Reading `weight` gives their product, so code that
 """
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import cache, partial
 from typing import NamedTuple, cast
@@ -22,7 +22,6 @@ BYTES, SCALE = "_fp8", "_scale"  # after the weight's name
 _RECORD = "_stored_in_fp8"
 _AT_ONCE = 1 << 22  # values in fp32, which bounds the memory that quantizing takes
 _IN_PLACE = re.compile(r"[a-z]\w*_|__(setitem|iadd|isub|imul|idiv|itruediv|ipow)__")
-_VIEWS = frozenset(["data", "detach", "__getitem__", "T", "mT", "t", "transpose", "view", "narrow"])
 
 
 class Record(NamedTuple):
@@ -131,38 +130,51 @@ def _blank(kind: type, names: tuple[str, ...]) -> nn.Module:
     return object.__new__(_storing(kind, names))
 
 
-class _Widened(torch.Tensor):
-    """A copy that hands changes on to its module, such as those of merging an adapter. So do its common views."""
+class _Copy(NamedTuple):
+    """A widened weight, and where it came from."""
 
-    @classmethod
-    def of(cls, tensor: torch.Tensor, restore: Callable[[], nn.Parameter]) -> torch.Tensor:
-        """`restore` gives the module a Parameter with the memory of the copy."""
-        widened = tensor.as_subclass(cls)
-        vars(widened)["restore"] = restore
-        return widened
+    module: nn.Module
+    name: str
+    weight: torch.Tensor
+
+    def watch(self, value: object) -> object:
+        """Marks the tensors in `value` that share the copy's memory."""
+        if type(value) is tuple:
+            return tuple(map(self.watch, value))
+        if type(value) is not torch.Tensor or value.layout != torch.strided:
+            return value
+        if value.untyped_storage() is self.weight.untyped_storage():
+            value = value.as_subclass(_Widened)
+            vars(value)["copy"] = self
+        return value
+
+
+class _Widened(torch.Tensor):
+    """A copy, or a view of one, that hands changes on to its module, such as those of merging an adapter."""
 
     @classmethod
     def __torch_function__(cls, function, types, positional=(), keywords=None):  # type: ignore[no-untyped-def]
-        target = positional[0] if positional else keywords.get("tensor")  # the latter from nn.init
-        name = function.__self__.__name__ if function.__name__ in ("__get__", "__set__") else function.__name__
-        restore = getattr(target, "__dict__", {}).get("restore")
-        if restore and name in ("requires_grad", "requires_grad_") and function.__name__ != "__get__":
-            if all((*positional[1:], *(keywords or {}).values())):  # it is frozen already
-                restore().requires_grad_()
-        elif restore and function.__name__ == "__set__" and name == "data":
-            restore().data = positional[1].as_subclass(torch.Tensor)
-        elif restore and _IN_PLACE.fullmatch(name):
-            restore()
+        keywords = keywords or {}
+        target = keywords.get("out", positional[0] if positional else keywords.get("tensor"))  # the last from nn.init
+        name = function.__self__.__name__ + "=" if function.__name__ == "__set__" else function.__name__
+        if copy := getattr(target, "__dict__", {}).get("copy"):
+            if name in ("requires_grad=", "requires_grad_"):
+                if all((*positional[1:], *keywords.values())):  # it is frozen already
+                    _restore(*copy).requires_grad_()
+            elif name == "data=":
+                _restore(*copy).data = positional[1].as_subclass(torch.Tensor)
+            elif "out" in keywords or _IN_PLACE.fullmatch(name):
+                _restore(*copy)
         result = torch.Tensor.__torch_function__(function, (), positional, keywords)
-        return cls.of(result, restore) if restore and name in _VIEWS and result is not None else result
+        return copy.watch(result) if copy else result
 
 
-def _read(name: str, module: nn.Module) -> torch.Tensor:
+def _read(name: str, module: nn.Module) -> object:
     weight = widen(*operands(module, name))
-    return weight if torch.compiler.is_compiling() else _Widened.of(weight, partial(_restore, name, module, weight))
+    return weight if torch.compiler.is_compiling() else _Copy(module, name, weight).watch(weight)
 
 
-def _restore(name: str, module: nn.Module, value: torch.Tensor) -> nn.Parameter:
+def _restore(module: nn.Module, name: str, value: torch.Tensor) -> nn.Parameter:
     """The module goes back to plain Parameters, since rounding again would lose most of a small change."""
     if record := record_of(module):
         if not is_whole(module):

@@ -326,6 +326,20 @@ def test_labels_count_once_without_averaging_over_devices(job, on_layout, ours):
     assert_equals_stock(on_layout, job(average_tokens_across_devices=False), ours=ours)
 
 
+@pytest.mark.slow
+def test_so_do_the_labels_of_trls_own_head(job, on_layout):
+    run = trl_runs.job_for(job, "SFT", average_tokens_across_devices=False)
+    trl_runs.assert_same(on_layout("ddp", trl_runs.run, run.but(**PAIR), "SFT"), trl_runs.oracle(run, "SFT"))
+
+
+@pytest.mark.slow
+def test_without_averaging_two_groups_train_as_two_ranks_do(job, on_layout):
+    run = job(average_tokens_across_devices=False, gradient_accumulation_steps=2)
+    log, weights, _ = on_layout("ddp", script, run)[0]
+    log = [{key: value for key, value in entry.items() if "imbalance" not in key} for entry in log]  # of the layout
+    assert_same(on_layout("fsdp2", script, run.but(**PAIR), count=4), (log, weights))
+
+
 def _one_of_two_trainers(job, which, stock=False):
     arguments = [run.arguments(stock) for run in (job, job if stock else job.but(**PAIR), job)]
     return outcome([job.trainer(stock, args=args) for args in arguments][which])
