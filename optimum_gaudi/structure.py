@@ -79,9 +79,15 @@ def copied_modules(model: nn.Module) -> set[nn.Module]:
     return {module for wrapper in wrappers for module in wrapper.modules()}
 
 
+def parameter_adapters(model: nn.Module) -> list[nn.Module]:
+    """PEFT's wrappers that add an adapter to a weight, such as a stack of experts, for the length of each call."""
+    return [
+        module for module in model.modules() if "parameter_name" in vars(module) and base_layer(module) is not module
+    ]
+
+
 def adapts_parameters(module: nn.Module) -> bool:
-    """Whether PEFT adds an adapter to some weight inside, such as a stack of experts, for the length of each call."""
-    return any("parameter_name" in vars(inner) and base_layer(inner) is not inner for inner in module.modules())
+    return bool(parameter_adapters(module))
 
 
 def find_blocks(model: nn.Module) -> list[nn.Module]:

@@ -17,8 +17,8 @@ from transformers.core_model_loading import WeightConverter, revert_weight_conve
 
 from .. import ranks
 from ..batching.known import foreign_origin
-from ..fp8.frozen import widen_state
 from ..fp8.stored import stored_modules
+from ..fp8.stored_state import widen_state
 from ..internals import copy_of_structure, is_zero3_parameter, keys_not_saved, weight_conversions
 from ..layouts.base import Layout
 from ..layouts.pieces import assemble, host_group, local

@@ -11,7 +11,7 @@ from torch.distributed.fsdp import FSDPModule
 from transformers import PreTrainedModel
 
 from .. import ranks
-from ..fp8.frozen import quantized_state
+from ..fp8.stored_state import quantized_state
 from ..layouts.base import Layout
 from ..loading.host_memory import loading_into_files, scratch
 from ..structure import first_names, has_adapters, named_tensors, unique_tensors, unwrapped

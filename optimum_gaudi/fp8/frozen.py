@@ -1,7 +1,7 @@
-"""Stores a model's frozen matrices in FP8, and translates its state dict from and to the one of the plain model."""
+"""Chooses a model's frozen matrices, and stores them in FP8."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
 import torch
@@ -13,25 +13,27 @@ from ..forwards import redirect_forward, replace_forward
 from ..internals import own_parameters
 from ..loading.host_memory import releasing_freed_memory, untouched_zeros
 from ..overrides import entry
-from ..structure import base_layer, copied_modules, find_blocks, has_adapters, module_names, outermost_pretrained
+from ..structure import (
+    base_layer,
+    copied_modules,
+    find_blocks,
+    module_names,
+    parameter_adapters,
+)
 from .selection import select_layers
 from .stored import (
     BYTES,
-    SCALE,
     as_before,
-    as_codes,
     byte_shape,
-    is_whole,
     quantize,
     record_of,
     store,
     stored_modules,
-    widen,
 )
 from .stored_products import StoredExperts, StoredLinear, StoredProducts, run_stored_experts
+from .stored_state import Hold, translate_state_dicts
 
 OPTION = "fp8_frozen_weights"
-Hold = Callable[[torch.Tensor], torch.Tensor]  # puts a tensor from the host where it is to be kept
 
 
 class FrozenWeights:
@@ -47,7 +49,7 @@ class FrozenWeights:
         stacks = {module: [weight for weight, _ in stack_names(module)] for module in selection.experts.values()}
         copied = copied_modules(model)
         # PEFT takes the Parameter of a layer under `target_parameters`, which only experts lend it.
-        taken = copied | {base_layer(module) for module in model.modules() if "parameter_name" in vars(module)}
+        taken = copied | set(map(base_layer, parameter_adapters(model)))
         self.linears = [m for m in selection.layers.values() if m not in taken and is_free(m, "weight")]
         self.experts = [m for m, names in stacks.items() if m not in copied and is_free(m, *names)]
         self.names = {module: stacks.get(module, ["weight"]) for module in (*self.linears, *self.experts)}
@@ -84,10 +86,7 @@ class FrozenWeights:
     def store(self, hold: Hold) -> None:
         """Tensor by tensor. Only rank 0 reads the weights, so the layout must send its values to the others."""
         if not stored_modules(self.model):
-            for part in {self.model, *outermost_pretrained(self.model)}:
-                if has_adapters(part) or not has_adapters(self.model):  # a base under a learned prompt is never saved
-                    part.register_state_dict_post_hook(_widen_unless_adapted)
-                part.register_load_state_dict_pre_hook(_quantize_for_loading)
+            translate_state_dicts(self.model)
         for module, names in self.names.items():
             if not record_of(module):
                 weights = {name: self._quantized(module.get_parameter(name), hold) for name in names}
@@ -126,43 +125,3 @@ def hiding_frozen_matrices(model: nn.Module) -> Iterator[None]:
                 if weight.ndim > 1 and not weight.requires_grad:
                     stack.enter_context(entry(own_parameters(module), name, None))
         yield
-
-
-def _stored_keys(model: nn.Module) -> Iterator[tuple[str, nn.Module, str]]:
-    """Each stored weight's key in the plain model's state dict, with its module and its name there."""
-    names = module_names(model)
-    for module, record in stored_modules(model).items():
-        yield from ((f"{names[module]}.{name}", module, name) for name in record.shapes)
-
-
-def widen_state(model: nn.Module, state: dict[str, torch.Tensor], hold: Hold, prefix: str = "") -> None:
-    """Put the weights that they stand for in place of whole tensors of bytes."""
-    for key, module, name in _stored_keys(model):
-        if (stored := state.pop(prefix + key + BYTES, None)) is not None:
-            codes = as_codes(stored.cpu(), stored_modules(module)[module].shapes[name])
-            state[prefix + key] = hold(widen(codes, module.get_buffer(name + SCALE).cpu()))
-
-
-def _widen_unless_adapted(model: nn.Module, state: dict[str, torch.Tensor], prefix: str, metadata: object) -> None:
-    """PEFT asks for the whole state dict to save its adapter, and the widened base might not fit in memory."""
-    if not has_adapters(model) and all(map(is_whole, stored_modules(model))):
-        widen_state(model, state, lambda weight: weight, prefix)
-
-
-def _quantize_for_loading(model: nn.Module, state: dict[str, torch.Tensor], prefix: str, *_: object) -> None:
-    """`load_state_dict` takes the plain model's weights, and rounds them."""
-    for key, module, name in _stored_keys(model):
-        if prefix + key in state and is_whole(module):
-            stored, scale = quantize(state.pop(prefix + key), stored_modules(module)[module].limit)
-            state[prefix + key + BYTES] = stored
-            module.get_buffer(name + SCALE).copy_(scale)
-
-
-def quantized_state(model: nn.Module, state: Mapping[str, torch.Tensor], hold: Hold) -> dict[str, torch.Tensor]:
-    """The bytes and scales, as the model carries them, for those of its stored weights that `state` has."""
-    found = {}
-    for key, module, name in _stored_keys(model):
-        if key in state:
-            stored, found[key + SCALE] = quantize(state[key], stored_modules(module)[module].limit)
-            found[key + BYTES] = hold(stored).view(-1).view(getattr(module, name + BYTES).dtype).view(-1, 1)
-    return found

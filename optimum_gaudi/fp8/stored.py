@@ -90,11 +90,15 @@ def store(module: nn.Module, weights: dict[str, tuple[torch.Tensor, torch.Tensor
     module.__class__ = _storing(cast(type, type(module)), tuple(weights))
 
 
-def carry_bytes_as(model: nn.Module, dtype: torch.dtype) -> None:
+def carried_as(stored: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     """No two E4M3 numbers side by side look like a NaN of bf16, nor four like one of fp32."""
+    return stored.view(-1).view(dtype).view(-1, 1)
+
+
+def carry_bytes_as(model: nn.Module, dtype: torch.dtype) -> None:
     for module, record in stored_modules(model).items():
         for stored in (module.get_parameter(name + BYTES) for name in record.shapes):
-            stored.data = stored.data.view(-1).view(dtype).view(-1, 1)
+            stored.data = carried_as(stored.data, dtype)
 
 
 def is_whole(module: nn.Module) -> bool:

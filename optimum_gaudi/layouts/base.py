@@ -12,7 +12,6 @@ from typing import Literal, TypeVar
 import torch
 from accelerate import Accelerator
 from torch import nn
-from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
@@ -43,8 +42,9 @@ class Layout(ABC):
         self.state_keys: list[str] = []  # the unwrapped model's, kept by the layouts that wrap it
         self.plugin_view = PluginView(settings.fsdp) if settings.fsdp else None
         self.tp_size = size = settings.context_parallel_size  # the ranks that work on the same batch
-        self.context_mesh = build_context_mesh(device.torch_device.type, size) if size > 1 else None
-        self.context = Group(self.context_mesh.get_group("tp")) if self.context_mesh is not None else None
+        # accelerate deals batches out by this mesh.
+        self.batch_mesh = build_context_mesh(device.torch_device.type, size) if size > 1 else None
+        self.context = Group(self.batch_mesh.get_group("tp")) if self.batch_mesh is not None else None
 
     @abstractmethod
     def describe(self) -> str:
@@ -52,13 +52,12 @@ class Layout(ABC):
 
     # Set-up, in the order of the calls
 
-    def attach(self, accelerator: Accelerator, mesh: DeviceMesh | None = None) -> None:
+    def attach(self, accelerator: Accelerator) -> None:
         """Tell accelerate which ranks must get the same batches."""
         if self.plugin_view:
             accelerator.state.fsdp_plugin = self.plugin_view.plugin
-        if self.context_mesh is not None:
-            mesh = self.context_mesh
-        vars(accelerator)["prepare_data_loader"] = partial(on_mesh, accelerator, mesh, accelerator.prepare_data_loader)
+        prepare = accelerator.prepare_data_loader
+        vars(accelerator)["prepare_data_loader"] = partial(on_mesh, accelerator, self.batch_mesh, prepare)
 
     def place(self, model: nn.Module) -> None:
         """Called where stock moves the whole model to the device, which a layout that shards must not do."""

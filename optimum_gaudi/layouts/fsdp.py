@@ -11,7 +11,6 @@ import torch
 import torch.distributed as dist
 from accelerate import Accelerator
 from torch import nn
-from torch.distributed.device_mesh import DeviceMesh
 from torch.optim import Optimizer
 
 from .. import ranks
@@ -48,6 +47,8 @@ class Fsdp(Layout):
         self.options = options
         self.tp_size *= settings.tensor_parallel_size
         self.mesh = build_mesh(device.torch_device.type, options.hybrid, settings.tensor_parallel_size)
+        if self.context is None:
+            self.batch_mesh = self.mesh
         self.low_precision = torch.bfloat16 if settings.mixed_precision == "bf16" else None
         self.units: list[nn.Module] = []
         self.parameters: dict[str, torch.Tensor] = {}
@@ -83,9 +84,9 @@ class Fsdp(Layout):
         nodes = f" on each of {copies} nodes" if copies > 1 else ""
         return f"FSDP{self.options.version} over {shards} ranks{nodes}, wrapping {wrapped}"
 
-    def attach(self, accelerator: Accelerator, mesh: DeviceMesh | None = None) -> None:
+    def attach(self, accelerator: Accelerator) -> None:
         accelerator.state.device_mesh = self.mesh  # type: ignore[assignment]
-        super().attach(accelerator, self.mesh)
+        super().attach(accelerator)
 
     def check_ready_made_optimizer(self) -> None:
         raise ValueError(

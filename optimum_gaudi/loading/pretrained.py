@@ -70,9 +70,8 @@ def from_pretrained(model_class: Any, name_or_path: Name, *, dtype: Dtype = None
     kwargs["dtype"] = dtype or old_dtype or (torch.float32 if _on_cpu() else torch.bfloat16)
     ranks.export_mpi_variables()
     shared = ranks.launched_ranks() > 1 and (_plan is None or _plan.rank_zero_only)
-    if not (shared or (_plan and _plan.rank_zero_only and _plan.stores_fp8)) or any(
-        kwargs.get(option) for option in _PLACING_OPTIONS
-    ):
+    rounded = _plan is not None and _plan.rank_zero_only and _plan.stores_fp8
+    if not (shared or rounded) or any(kwargs.get(option) for option in _PLACING_OPTIONS):
         return model_class.from_pretrained(name_or_path, **kwargs)
     try:
         if _is_quantized(name_or_path, kwargs):  # its scales are no tensors of the model, so they would not be sent

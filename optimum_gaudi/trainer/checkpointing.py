@@ -65,12 +65,12 @@ class Checkpointer:
         verdicts = ranks.all_gather_json("saving what the loss reads", verdict)
         batch = trainer.get_total_train_batch_size(self.args)
         facts: dict[str, object] = {"step": state.global_step, "ranks": ranks.world_size(), "global_batch_size": batch}
-        optional: dict[str, object] = {
+        optional = {
             "run": runtime.saves.run,
             "unscheduled": unscheduled,
             _READS: any(verdicts) and verdicts,
+            _ROUNDING: self._rounding(),
         }
-        optional[_ROUNDING] = self._rounding()
         return facts | {key: value for key, value in optional.items() if value}
 
     def _rounding(self) -> dict[str, float] | None:
