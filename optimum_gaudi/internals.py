@@ -5,7 +5,7 @@ Most are plain attributes, so a rename upstream would fail in silence. `check_na
 
 import inspect
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import cache, partial
 from importlib import import_module
 from importlib.machinery import SourceFileLoader
@@ -18,7 +18,9 @@ import torch
 import torch.distributed as dist
 from accelerate.state import AcceleratorState
 from torch import nn
+from torch._subclasses import fake_tensor
 from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel, ShardingStrategy
+from torch.utils import _python_dispatch, _pytree
 from transformers import PreTrainedConfig, PreTrainedModel, TrainingArguments
 
 from .forwards import intercept_method
@@ -44,7 +46,10 @@ NAMES = {
     "torch.distributed.distributed_c10d": "_get_default_store _world",
     "torch.distributed.fsdp._common_utils": "_fsdp_flattened _fsdp_wrapped_module",
     "torch.distributed.fsdp._fully_shard._fsdp_param_group": """_all_gather_result _partial_reduce_output
-        _post_forward_indices _register_post_backward_hook _unsharded_param fsdp_params post_backward sharded_param""",
+        _post_forward_indices _register_post_backward_hook _unsharded_param fsdp_params post_backward sharded_param
+        _to_unsharded is_unsharded to_unsharded unshard wait_for_unshard""",
+    "torch.distributed.fsdp._fully_shard._fsdp_param": "free_unsharded_param",
+    "torch.distributed.fsdp._flat_param": "_free_unsharded_flat_param",
     "torch.distributed.fsdp._fully_shard._fully_shard": "_get_fsdp_state",
     "torch.distributed.fsdp._fully_shard._fsdp_state": """_lazy_init _state_ctx _training_state iter_forward_root
         _register_pre_backward_hook post_backward post_backward_final_callback_queued""",
@@ -70,10 +75,14 @@ DEEPSPEED_NAMES = {
     "deepspeed.runtime.zero.parameter_offload": "post_bwd_fn pre_bwd_fn",
 }
 
+T = TypeVar("T")
 M = TypeVar("M", bound=nn.Module)
 FSDP1_CHILD = "_fsdp_wrapped_module"
 HYBRID_SHARD_ZERO2 = ShardingStrategy._HYBRID_SHARD_ZERO2
 BatchNorm = nn.modules.batchnorm._BatchNorm
+FakeTensor, FakeTensorMode = fake_tensor.FakeTensor, fake_tensor.FakeTensorMode
+NEEDS_VALUES = (fake_tensor.DataDependentOutputException, fake_tensor.DynamicOutputShapeException)
+TorchDispatchMode = _python_dispatch.TorchDispatchMode
 Checkpoint = Callable[..., object]  # as torch.utils.checkpoint.checkpoint
 
 
@@ -131,6 +140,19 @@ def compiling_backward_at_once() -> AbstractContextManager[object]:
     return config.patch({name: value for name, value in settings.items() if hasattr(config, name)})
 
 
+def compiling_seconds() -> float:
+    """What `torch.compile` has taken so far in this process."""
+    return import_module("torch._dynamo.utils").calculate_time_spent()["total_wall_time"]
+
+
+def tensors_in(nested: object) -> list[torch.Tensor]:
+    return [leaf for leaf in _pytree.tree_leaves(nested) if isinstance(leaf, torch.Tensor)]
+
+
+def map_tensors(change: Callable[[torch.Tensor], torch.Tensor], nested: T) -> T:
+    return _pytree.tree_map_only(torch.Tensor, change, nested)
+
+
 def submodules(module: nn.Module) -> dict[str, nn.Module | None]:
     """The module's own table of its children. Writing to it runs no hooks."""
     return module._modules
@@ -152,6 +174,14 @@ def copy_of_structure(module: M) -> M:
 def intercept_calls(module: nn.Module, intercept: Callable[..., object]) -> None:
     """Each call of the module goes to `intercept` ahead of its hooks, with the plain call before its arguments."""
     vars(module)["_compiled_call_impl"] = partial(intercept, module._compiled_call_impl or module._call_impl)
+
+
+def forget_takeovers(module: nn.Module) -> None:
+    """Leave a module with nothing but its class's own `forward`."""
+    for table in hook_tables(module):
+        table.clear()
+    for name in vars(module).keys() & {"forward", "_compiled_call_impl", "_stand_in", "_runners"}:
+        del vars(module)[name]
 
 
 def ignored_by_ddp(model: nn.Module) -> list[str]:
@@ -257,6 +287,63 @@ def keeping_after_forward(unit: FullyShardedDataParallel) -> AbstractContextMana
     return override(unit._handle, "_sharding_strategy", strategy)
 
 
+@contextmanager
+def keeping_flat_weights(unit: FullyShardedDataParallel) -> Iterator[None]:
+    """If they are all frozen. FSDP1 does not gather again what it finds still allocated."""
+    if (handle := unit._handle) is None or handle.flat_param.requires_grad:
+        yield
+        return
+    free = handle._free_unsharded_flat_param
+
+    def free_only_if_summoned() -> None:
+        if handle._training_state.name == "SUMMON_FULL_PARAMS":
+            free()
+
+    try:
+        with override(handle, "_free_unsharded_flat_param", free_only_if_summoned):
+            yield
+    finally:
+        if not is_gathered(unit):
+            free_gathered(unit)
+
+
+@contextmanager
+def keeping_weights(unit: FSDPModule, chosen: Callable[[torch.Tensor], bool]) -> Iterator[None]:
+    """FSDP2 gathers the `chosen` ones once, and from then on only the others. Between passes it shows pieces of all."""
+    group = unit._get_fsdp_state()._fsdp_param_group
+    held = [parameter for parameter in group.fsdp_params if chosen(parameter.sharded_param)] if group else []
+    if group is None or not held:
+        yield
+        return
+    others, filled = [parameter for parameter in group.fsdp_params if parameter not in held], False
+    start, finish = group.unshard, group.wait_for_unshard
+
+    def for_missing(stock: Callable[..., None], *positional: object, **keywords: object) -> None:
+        if others or not filled:
+            with override(group, "fsdp_params", others) if filled else nullcontext():
+                stock(*positional, **keywords)
+
+    def finish_and_show() -> None:
+        nonlocal filled
+        for_missing(finish)
+        if filled and not others:
+            group._to_unsharded()
+        for parameter in held if filled and group.is_unsharded else ():
+            parameter.to_unsharded()
+        filled |= group.is_unsharded
+
+    try:
+        with ExitStack() as stack:
+            stack.enter_context(override(group, "unshard", partial(for_missing, start)))
+            stack.enter_context(override(group, "wait_for_unshard", finish_and_show))
+            for parameter in held:
+                stack.enter_context(override(parameter, "free_unsharded_param", lambda: None))
+            yield
+    finally:
+        for parameter in () if group.is_unsharded else held:
+            parameter.free_unsharded_param()
+
+
 def make_root(model: FSDPModule) -> None:
     """FSDP2 takes the first unit that runs for the root."""
     model._get_fsdp_state()._lazy_init()
@@ -346,6 +433,11 @@ def temporary_attention(config: PreTrainedConfig, name: str) -> AbstractContextM
     return override(config, "_attn_implementation_internal", name)
 
 
+def set_attention_name(config: PreTrainedConfig, name: str) -> None:
+    """Likewise, for good."""
+    vars(config)["_attn_implementation_internal"] = name
+
+
 def uses_attention_registry(model: PreTrainedModel) -> bool:
     return model._can_set_attn_implementation()
 
@@ -425,6 +517,20 @@ def with_fresh_static_cache(model: nn.Module) -> AbstractContextManager[None]:
 def around_checkpointing(layer: nn.Module, around: Checkpoint) -> AbstractContextManager[None]:
     """For a while, the layer calls `around` in place of its checkpoint function, which comes before the arguments."""
     return override(layer, "_gradient_checkpointing_func", partial(around, vars(layer)["_gradient_checkpointing_func"]))
+
+
+def checkpoint_function(layer: nn.Module) -> Checkpoint:
+    return vars(layer)["_gradient_checkpointing_func"]
+
+
+@contextmanager
+def recomputing(layer: nn.Module, function: Checkpoint | None) -> Iterator[None]:
+    """For a while, the layer runs through this checkpoint function, or through none."""
+    with (
+        override(layer, "gradient_checkpointing", function is not None),
+        override(layer, "_gradient_checkpointing_func", function),
+    ):
+        yield
 
 
 def disable_hub_kernels(model: nn.Module) -> None:

@@ -18,6 +18,11 @@ def in_one_line(error: BaseException) -> str:
     return f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0][:200]}"
 
 
+def in_units(size: float) -> str:
+    """A number of bytes."""
+    return f"{size / 2**30:,.1f} GiB" if size >= 2**30 else f"{size / 2**20:,.1f} MiB"
+
+
 def did_you_mean(word: str, known: Iterable[str]) -> str:
     """A question that names the known word nearest to a mistyped one. Empty if none is near."""
     return "".join(f"Did you mean '{guess}'?" for guess in get_close_matches(word, list(known), n=1))

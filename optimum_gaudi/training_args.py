@@ -92,6 +92,9 @@ class GaudiArgumentsMixin(_Arguments):
         "Spread each step's examples evenly over the ranks, in the fewest passes. By default on where known to be safe."
     )
     fp8_frozen_weights: bool = option(False, "Store and gather the blocks' frozen matrices in FP8, which rounds them.")
+    memory_budget: float | str | None = option(
+        None, "A share of the card (0.85) or a size (80GiB) to spend on less recomputing and gathering."
+    )
 
     def __init_subclass__(cls, **kwargs: object) -> None:
         super().__init_subclass__(**kwargs)
@@ -101,7 +104,7 @@ class GaudiArgumentsMixin(_Arguments):
 
     def __post_init__(self) -> None:
         internals.check_names(internals.NAMES)
-        _check_counts(self)
+        check_counts(self)
         before_connecting(self)
         super().__post_init__()
         after_connecting(self)
@@ -140,7 +143,7 @@ def add_gaudi_fields(plain: TrainingArguments) -> None:
     after_connecting(args)
 
 
-def _check_counts(args: GaudiArgumentsMixin) -> None:
+def check_counts(args: GaudiArgumentsMixin) -> None:
     for name, kind in GaudiArgumentsMixin.__annotations__.items():
         value, default = getattr(args, name), getattr(GaudiArgumentsMixin, name)
         if kind in (int, int | None) and value != default:

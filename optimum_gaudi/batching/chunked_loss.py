@@ -128,15 +128,23 @@ def intercepted(
 
 
 def chunked_loss(
-    model: nn.Module, head: nn.Linear, rule: LogitRule, selection: Selection, group: Group | None = None
+    model: nn.Module,
+    head: nn.Linear,
+    rule: LogitRule,
+    selection: Selection,
+    group: Group | None = None,
+    device_type: str | None = None,
 ) -> AbstractContextManager[None]:
-    """A context in which `model` computes its loss on the selected positions, in chunks. A `group` shares them out."""
+    """A context in which `model` computes its loss on the selected positions, in chunks. A `group` shares them out.
+
+    The chunks suit the `device_type`, which by default is that of the tensors.
+    """
     parts, own = (group.size, group.rank) if group else (1, 0)
 
     def summed(hidden: torch.Tensor) -> torch.Tensor:
         positions, targets = (slots.tensor_split(parts)[own] for slots in (selection.positions, selection.targets))
         chosen = hidden.reshape(-1, hidden.shape[-1]).index_select(0, positions)
-        logits = _CHUNK_ELEMENTS.get(hidden.device.type, _ACCELERATOR_CHUNK_ELEMENTS) // parts
+        logits = _CHUNK_ELEMENTS.get(device_type or hidden.device.type, _ACCELERATOR_CHUNK_ELEMENTS) // parts
         total = _SummedLoss.apply(chosen, head.weight, head.bias, targets, rule, max(logits // head.out_features, 1))
         return group.all_gather(total).sum() if group else total
 

@@ -54,11 +54,7 @@ class BatchPipeline:
         """Spans a micro-batch's forward and backward pass, and gives the batch on the device."""
         batch, code = on_host(given), self.shortcuts.sort(foreign)
         self._agree_with_group(batch)
-        chunks = self.shortcuts.may_chunk(code)
-        # Rows that a collator has packed are the longest, so their logits matter most where rows are cut.
-        if chunks and (odd := _other_inputs(batch, _PACKED if self.shortcuts.cutter else ())):
-            self.verdicts.refuse("chunked_loss", f"batches hold other inputs than tokens, mask and labels ({odd})")
-            chunks = False
+        chunks = self.chunks_loss(batch, foreign)
         only_labels = chunks and _PACKED.isdisjoint(batch)
         packer = self._packer_for(code)
         foreign = [
@@ -90,6 +86,14 @@ class BatchPipeline:
             yield inputs
         self.shape, self.positions = route.shape, route.positions
         self.check_reads(wait=bool(packer and packer.reads and not packer.reads.confirmed))
+
+    def chunks_loss(self, batch: Batch, foreign: list[Foreign]) -> bool:
+        if not self.shortcuts.may_chunk(self.shortcuts.sort(foreign)):
+            return False
+        # Rows that a collator has packed are the longest, so their logits matter most where rows are cut.
+        if odd := _other_inputs(batch, _PACKED if self.shortcuts.cutter else ()):
+            self.verdicts.refuse("chunked_loss", f"batches hold other inputs than tokens, mask and labels ({odd})")
+        return not odd
 
     def _agree_with_group(self, batch: Batch) -> None:
         """Ranks that share rows need one batch, and the same random numbers for whatever they all compute."""

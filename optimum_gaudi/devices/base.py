@@ -18,13 +18,14 @@ from ..fp8.engine import Engine
 from ..fp8.layers import Fp8Layers
 from ..fp8.recipe import E4M3_LIMITS, Recipe
 from ..fp8.stored_products import StoredProducts, emulated_gemm
-from ..internals import disable_hub_kernels
+from ..internals import compiling_seconds, disable_hub_kernels
 from ..messages import warn_rank_zero
 from ..overrides import override
 from ..settings import DeviceSettings, HpuSettings
 from ..settings.gaudi_config import GaudiConfig
 from ..structure import first_names, named_tensors, outermost_pretrained, restore_ties
 from ..tensors import additive_mask
+from .cards import Card
 
 FUSED_ATTENTION, UNFUSED_ATTENTION = "gaudi_fused_sdpa", "gaudi_sdpa"
 OptimizerChoice = tuple[type[Optimizer], dict[str, object]]  # a class and its keyword arguments
@@ -65,6 +66,16 @@ class Device(ABC):
     def count(self) -> int:
         """The devices of the whole job."""
         return ranks.world_size()
+
+    @property
+    def card(self) -> Card | None:
+        """None unless its peak is known."""
+        return None
+
+    @property
+    def has_own_memory(self) -> bool:
+        """Whether `memory` counts the bytes in tensors, of which the device can run out."""
+        return self.torch_device.type in ("cuda", "hpu")
 
     @property
     def compiles(self) -> bool:
@@ -173,6 +184,10 @@ class Device(ABC):
 
     def mark_step(self) -> None:
         """Launch the work that a lazy device has recorded."""
+
+    def compiling_seconds(self) -> float:
+        """A running total."""
+        return compiling_seconds()
 
     def counters(self) -> dict[str, float]:
         """Running totals for the logs."""

@@ -23,6 +23,7 @@ from ..settings import DeviceSettings
 from ..settings.gaudi_config import GaudiConfig
 from ..structure import pretrained_model
 from .base import FUSED_ATTENTION, Device, Memory, OptimizerChoice
+from .cards import CARDS, Card
 from .hpu_attention import Attention, install_attention, with_kernel_mask
 from .hpu_autocast import shield_from_autocast
 from .hpu_checks import check_fp8_gemm
@@ -280,6 +281,14 @@ class Hpu(Device):
 
     def counters(self) -> dict[str, float]:
         return {key: dict(metric.stats())["TotalNumber"] for key, metric in self._metrics.items()}
+
+    @property
+    def card(self) -> Card | None:
+        return CARDS.get(_torch_hpu().get_device_name().lower())
+
+    def compiling_seconds(self) -> float:
+        metric = self._metrics.get("graph_compilations")
+        return super().compiling_seconds() + (dict(metric.stats()).get("TotalTime", 0) / 1e6 if metric else 0)
 
     def memory(self) -> Memory:
         stats = _torch_hpu().memory_stats()

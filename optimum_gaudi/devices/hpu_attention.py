@@ -36,6 +36,8 @@ class MaskSettings(TypedDict, total=False):
 class Attention:
     """The attention and mask functions of one trainer. `fused` is Intel's FusedSDPA, or None for torch's SDPA."""
 
+    device_type = "hpu"
+
     def __init__(self, fused: Function | None, settings: HpuSettings) -> None:
         self.fused = fused
         self.name = UNFUSED_ATTENTION if fused is None else FUSED_ATTENTION
@@ -92,7 +94,7 @@ class Attention:
         causal = bool(causal and mask is None and query.shape[2] > 1)
         if (
             self.fused is None
-            or query.device.type != "hpu"
+            or query.device.type != self.device_type
             or any(kwargs.get(name) is not None for name in _BEYOND_THE_KERNEL)
             or (mask is not None and (mask.requires_grad or mask.ndim != 4))  # the kernel gives a mask no gradient
             or (causal and key.shape[2] != query.shape[2])

@@ -21,11 +21,21 @@ from ..internals import own_parameters
 
 _PRODUCTS = (torch.mul, torch.Tensor.mul, torch.Tensor.__mul__, torch.Tensor.__rmul__)
 _LEFT_ALONE: tuple[Forward, ...] = (*_PRODUCTS, torch.topk, torch.Tensor.topk)
-_no_autocast = partial(torch.autocast, "hpu", enabled=False)
+# Of the bridge's lists, the functions that models use and that other devices' autocast leaves alone.
+IN_BF16 = frozenset(["batch_norm", "dropout", "group_norm", "layer_norm", "log_softmax", "mean", "mul", "softmax"])
+IN_FP32 = frozenset(["div", "exp", "log", "logsumexp", "pow", "rsqrt", "softplus", "topk", "truediv"])
+
+
+def _no_autocast(device_type: str) -> AbstractContextManager[object]:
+    return torch.autocast(device_type, enabled=False)
 
 
 class _AsOnOtherDevices(TorchFunctionMode):
     """Matrix products still run under autocast."""
+
+    def __init__(self, device_type: str) -> None:
+        super().__init__()
+        self.device_type = device_type
 
     def __torch_function__(
         self,
@@ -36,19 +46,19 @@ class _AsOnOtherDevices(TorchFunctionMode):
     ) -> object:
         if function not in _LEFT_ALONE:
             return function(*positional, **keywords or {})
-        with torch.autocast("hpu", enabled=False):
+        with _no_autocast(self.device_type):
             return function(*positional, **keywords or {})
 
 
-def shield_from_autocast(model: nn.Module) -> None:
+def shield_from_autocast(model: nn.Module, device_type: str = "hpu") -> None:
     for module in model.modules():
         if replaced_forward(module) or isinstance(module, PreTrainedModel | GradientCheckpointingLayer):
             continue
         makes_angles = any("freq" in name for name, _ in module.named_buffers(recurse=False))
         if (isinstance(module, nn.Embedding) or makes_angles) and not any(module.children()):
-            wrap_forward(module, partial(_inside, _no_autocast))
+            wrap_forward(module, partial(_inside, _no_autocast, device_type))
         elif _is_recurrent(module) or _scatters_top_scores(module):
-            wrap_forward(module, partial(_inside, _AsOnOtherDevices))
+            wrap_forward(module, partial(_inside, _AsOnOtherDevices, device_type))
 
 
 def _is_recurrent(module: nn.Module) -> bool:
@@ -62,12 +72,12 @@ def _scatters_top_scores(module: nn.Module) -> bool:
 
 
 @cache  # so that the blocks of a kind share their compiled graphs
-def _inside(context: Callable[[], AbstractContextManager[object]], original: Forward) -> Forward:
+def _inside(context: Callable[[str], AbstractContextManager[object]], device_type: str, original: Forward) -> Forward:
     @wraps(original)
     def forward(module: nn.Module, /, *positional: object, **keywords: object) -> object:
-        if not torch.is_autocast_enabled("hpu"):
+        if not torch.is_autocast_enabled(device_type):
             return type(module).forward(module, *positional, **keywords)
-        with context():
+        with context(device_type):
             return type(module).forward(module, *positional, **keywords)
 
     return forward

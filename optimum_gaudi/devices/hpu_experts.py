@@ -44,10 +44,9 @@ class _FusedExperts:
 
 
 def fuse_experts(model: nn.Module) -> list[Use]:
-    """Those for which the script has not chosen an implementation. All ranks must call this."""
-    modules = [module for module in find_experts(model).values() if stock_name(module) in ("auto", "grouped_mm")]
-    fused = [_FusedExperts(module, activation) for module in modules if (activation := _activation(module))]
-    if len(fused) < len(modules):
+    """All ranks must call this."""
+    fused = [_FusedExperts(module, activation) for module, activation in fusable_experts(model).items()]
+    if len(fused) < len(_left_to_us(model)):
         warn_rank_zero(
             "Intel's fused experts take only gated SiLU, GELU or ReLU with no bias, limit or norm. This model's run "
             "on torch's grouped product, which waits for the routing in each layer."
@@ -58,6 +57,16 @@ def fuse_experts(model: nn.Module) -> list[Use]:
     for runner in fused:
         set_runner(runner.module, "fused", runner)
     return [runner.use for runner in fused]
+
+
+def fusable_experts(model: nn.Module) -> dict[nn.Module, str]:
+    """With the kernel's name for their activation."""
+    return {module: activation for module in _left_to_us(model) if (activation := _activation(module))}
+
+
+def _left_to_us(model: nn.Module) -> list[nn.Module]:
+    """The experts for which the script has not chosen an implementation."""
+    return [module for module in find_experts(model).values() if stock_name(module) in ("auto", "grouped_mm")]
 
 
 def _activation(module: nn.Module) -> str | None:

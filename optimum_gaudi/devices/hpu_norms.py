@@ -27,13 +27,13 @@ class _FusedNorm(StandIn):
 
 def fuse_rms_norms(model: nn.Module, kernel: Function) -> list[Use]:
     free = (module for module in model.modules() if not replaced_forward(module) or stand_in_of(module))
-    norms = [_FusedNorm(module, kernel, eps) for module in free if (eps := _rms_norm_eps(module)) is not None]
+    norms = [_FusedNorm(module, kernel, eps) for module in free if (eps := rms_norm_eps(module)) is not None]
     for norm in norms:
         replace_forward(norm)
     return [norm.use for norm in norms]
 
 
-def _rms_norm_eps(module: nn.Module) -> float | None:
+def rms_norm_eps(module: nn.Module) -> float | None:
     """The module's epsilon, if it computes exactly `weight * x / sqrt(mean(x**2) + eps)`."""
     weights = dict(module.named_parameters())
     if list(weights) != ["weight"] or any(module.children()) or len(shape := whole_shape(weights["weight"])) != 1:

@@ -8,6 +8,7 @@ from typing import Any, Protocol
 import torch
 from torch import nn
 
+from ..internals import Checkpoint, replace_checkpointing
 from .recipe import Recipe
 
 
@@ -110,4 +111,8 @@ class Engine(ABC):
     def _running(self) -> AbstractContextManager[None]: ...
 
     def adapt_checkpointing(self, model: nn.Module) -> None:
-        """Make the recompute of checkpointed layers use the scales of their first pass."""
+        replace_checkpointing(model, self.adapted)
+
+    def adapted(self, stock: Checkpoint) -> Checkpoint:
+        """A checkpoint function whose recompute uses the scales of its first pass."""
+        return stock

@@ -100,9 +100,11 @@ class FrozenWeights:
                 set_runner(experts, "fp8", StoredExperts(experts, self.products))
 
     def _quantized(self, weight: torch.Tensor, hold: Hold) -> tuple[torch.Tensor, torch.Tensor]:
-        if ranks.rank() > 0:
-            scale = torch.ones(*weight.shape[:-2], 1, 1, dtype=weight.dtype)
-            return untouched_zeros(byte_shape(weight.shape), torch.uint8), scale
+        if weight.is_meta or ranks.rank() > 0:
+            shape, scale = byte_shape(weight.shape), torch.ones(*weight.shape[:-2], 1, 1, dtype=weight.dtype)
+            if weight.is_meta:
+                return weight.new_empty(shape, dtype=torch.uint8), scale
+            return untouched_zeros(shape, torch.uint8), scale
         stored, scale = quantize(weight, self.products.limit)
         return hold(stored), scale
 

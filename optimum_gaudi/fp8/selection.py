@@ -23,6 +23,7 @@ class Selection:
     layers: dict[str, nn.Linear | Conv1D]
     experts: dict[str, nn.Module]
     left_out: Counter[str]
+    values: int  # in the weights that were selected
     share: float
 
     def describe(self) -> str:
@@ -73,7 +74,7 @@ def select_layers(model: nn.Module, excluded: tuple[str, ...] = (), option: str 
     converted = {module.weight for module in layers.values()}
     converted |= {stack.weight for module in experts.values() for stack in stacks(module)}
     total = _size(others | {module.weight for module in linears.values()})
-    selection = Selection(layers, experts, left_out, _size(converted) / max(total, 1))
+    selection = Selection(layers, experts, left_out, _size(converted), _size(converted) / max(total, 1))
     if not converted:
         raise ValueError(
             f"{option}=True found nothing to convert in {type(model).__name__} ({selection.describe()}). FP8 needs "

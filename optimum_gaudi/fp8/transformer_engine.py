@@ -18,7 +18,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..internals import Checkpoint, replace_checkpointing
+from ..internals import Checkpoint
 from .engine import Engine, Kernel
 from .recipe import Recipe
 
@@ -75,11 +75,8 @@ class TransformerEngine(Engine):
         with torch.enable_grad(), self.te.fp8_autocast(enabled=True, force_measurement=True, fp8_recipe=self.scaling):
             forward().backward(gradient)
 
-    def adapt_checkpointing(self, model: nn.Module) -> None:
-        def adapted(stock: Checkpoint) -> Checkpoint:
-            return stock if getattr(stock, "func", None) == self._checkpoint else partial(self._checkpoint, stock)
-
-        replace_checkpointing(model, adapted)
+    def adapted(self, stock: Checkpoint) -> Checkpoint:
+        return stock if getattr(stock, "func", None) == self._checkpoint else partial(self._checkpoint, stock)
 
     def _checkpoint(self, stock: Checkpoint, function: Callable[..., object], *inputs: object) -> object:
         def marked(*inputs: object) -> object:

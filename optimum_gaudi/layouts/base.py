@@ -142,6 +142,12 @@ class Layout(ABC):
         """Clip by the norm of the whole model's gradient, and return it. With a `max_norm` of 0, only measure."""
         return stock()
 
+    def keep_frozen(self, parts: list[nn.Module]) -> None:
+        """From now on the frozen weights of these blocks stay gathered. The model itself stands for those in no block.
+
+        What was kept before is dropped, which takes no other rank.
+        """
+
     def recover(self, model: nn.Module) -> None:
         """Forget a step that every rank left at the same point, for lack of memory."""
 

@@ -6,6 +6,7 @@ We shard the model ourselves. accelerate 1.16's FSDP falls back to DDP on CPU ra
 from abc import abstractmethod
 from collections import Counter
 from collections.abc import Callable
+from contextlib import AbstractContextManager, ExitStack
 
 import torch
 import torch.distributed as dist
@@ -54,10 +55,22 @@ class Fsdp(Layout):
         self.parameters: dict[str, torch.Tensor] = {}
         self.pieces: dict[str, Piece] = {}  # a parameter with no entry is whole on every rank
         self.used: set[str] = set()  # the pieces to whose gradient this rank has added in this step
+        self._kept = ExitStack()
 
     @abstractmethod
     def shard(self, model: nn.Module, dtypes: dict[str, torch.dtype]) -> nn.Module:
         """Replace the parameters by unset pieces with these dtypes, fill in `pieces`, and return the root."""
+
+    @abstractmethod
+    def keeping_frozen(self, unit: nn.Module) -> AbstractContextManager[None]:
+        """Spans passes for which the frozen weights of a unit, or of the root, are gathered once."""
+
+    def keep_frozen(self, parts: list[nn.Module]) -> None:
+        self._kept.close()
+        for part in parts:
+            inside = set(part.modules())
+            for unit in [part] if part is self._model else filter(inside.__contains__, self.units):
+                self._kept.enter_context(self.keeping_frozen(unit))
 
     @property
     def trainable(self) -> dict[str, torch.Tensor]:
@@ -96,7 +109,7 @@ class Fsdp(Layout):
 
     def plan(self, model: nn.Module) -> None:
         quantized.require_shardable(model, self.settings.tensor_parallel_size)
-        self.units, self.pieces = find_units(model, self.options), {}
+        self._model, self.units, self.pieces = model, find_units(model, self.options), {}
         if (inner := pretrained_model(model)) is not None:
             run_in_step(inner, True)
 

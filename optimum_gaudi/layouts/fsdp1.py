@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 
 import torch
@@ -24,6 +24,7 @@ from ..internals import (
     free_gathered,
     is_gathered,
     keeping_after_forward,
+    keeping_flat_weights,
     replace_checkpointing,
 )
 from ..loading.host_memory import untouched_zeros
@@ -157,6 +158,9 @@ class Fsdp1(Fsdp):
                 stack.enter_context(keeping_after_forward(unit))
             yield
         self.reshard(model)
+
+    def keeping_frozen(self, unit: nn.Module) -> AbstractContextManager[None]:
+        return keeping_flat_weights(next(wrapper for wrapper in self._wrappers if wrapper.module is unit))
 
     def reshard(self, model: nn.Module) -> None:
         # Only a backward pass, or leaving this context, puts a unit's parameters back.

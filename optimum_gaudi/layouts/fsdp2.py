@@ -1,8 +1,9 @@
 """PyTorch's FSDP2 (`fully_shard`), alone or over tensor parallelism, on any device that has a process group."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from functools import partial
+from typing import cast
 
 import torch
 from torch import nn
@@ -15,8 +16,8 @@ from torch.distributed.fsdp import (
     register_fsdp_forward_method,
 )
 
-from ..internals import abandon_pass, adopt_output, before_reducing, make_root, reduce_last
-from ..structure import first_names, named_tensors, replace_tensors, restore_ties, unique_tensors
+from ..internals import abandon_pass, adopt_output, before_reducing, keeping_weights, make_root, reduce_last
+from ..structure import adapter_modules, first_names, named_tensors, replace_tensors, restore_ties, unique_tensors
 from .appearance import keep_class_name
 from .fsdp import Fsdp
 from .gradients import sum_over_ranks
@@ -152,6 +153,11 @@ class Fsdp2(Fsdp):
             for unit in units:
                 unit.set_reshard_after_forward(self.options.reshard_after_forward, recurse=False)
                 unit.reshard()
+
+    def keeping_frozen(self, unit: nn.Module) -> AbstractContextManager[None]:
+        # An adapter that is frozen may follow the trained one, as a teacher or a reference does.
+        added = {weight for module in adapter_modules(unit) for weight in module.parameters(recurse=False)}
+        return keeping_weights(cast(FSDPModule, unit), lambda weight: not (weight.requires_grad or weight in added))
 
     def reshard(self, model: nn.Module) -> None:
         for module in (*self.units, model):

@@ -117,8 +117,7 @@ class TensorParallel:
         return f"tensor parallel over {self.size} ranks ({len(self.plan.cuts)} layers cut, {padded} padded)"
 
     def _split_layer(self, layer: nn.Module, cut: Cut) -> None:
-        first, last = _lora_layers(layer)
-        adapters_cut, adapters_whole = (last, first) if cut.dim == OUTPUTS else (first, last)
+        adapters_cut, adapters_whole = _lora_layers(layer, cut)
         part = Part.of(cut, cut.dim, self.size, self.index)
         for linear in (linear_of(layer), *adapters_cut, *adapters_whole):
             is_cut = linear not in adapters_whole
@@ -140,7 +139,19 @@ class TensorParallel:
         return DTensor.from_local(own, self.mesh, [Shard(part.dim)], run_check=False)
 
 
-def _lora_layers(layer: nn.Module) -> tuple[list[nn.Linear], list[nn.Linear]]:
+def local_shapes(model: nn.Module, size: int) -> dict[torch.Tensor, list[int]]:
+    """Of one rank's part of each weight of the layers that are cut in pairs, and so pass smaller activations on."""
+    return {
+        weight: Part.of(cut, cut.dim, size, 0).local_shape(weight.shape)
+        for layer, cut in read_plan(model, size).cuts.items()
+        for linear in (linear_of(layer), *_lora_layers(layer, cut)[0])
+        for weight in linear.parameters()
+        if cut.dim < weight.ndim and not cut.alone
+    }
+
+
+def _lora_layers(layer: nn.Module, cut: Cut) -> tuple[list[nn.Linear], list[nn.Linear]]:
+    """Those that are cut with the layer, and those that stay whole."""
     first, last = (list(getattr(layer, name, {}).values()) for name in ("lora_A", "lora_B"))
     known = {weight for module in (linear_of(layer), *first, *last) for weight in module.parameters()}
     linear = all(isinstance(module, nn.Linear) for module in (*first, *last))
@@ -149,7 +160,7 @@ def _lora_layers(layer: nn.Module) -> tuple[list[nn.Linear], list[nn.Linear]]:
             f"tensor_parallel_size cannot cut a {type(layer).__module__}.{type(layer).__name__} with these adapter "
             "settings: only plain LoRA splits with its layer. Use plain LoRA, or fsdp alone."
         )
-    return first, last
+    return (last, first) if cut.dim == OUTPUTS else (first, last)
 
 
 def _enter(cut: Cut, part: Part, group: dist.ProcessGroup, layer: nn.Module, inputs: Inputs) -> Inputs:

@@ -19,6 +19,7 @@ from . import DeviceSettings
 from .files import require_count
 from .fsdp import FsdpOptions, normalize_fsdp
 from .old_flags import translate
+from .sizes import check_budget
 
 if TYPE_CHECKING:
     from ..training_args import GaudiArgumentsMixin
@@ -37,18 +38,32 @@ _COMPILE_OPTIONS = (
 def before_connecting(args: "GaudiArgumentsMixin") -> None:
     """What must be decided before stock's own set-up connects the ranks."""
     ranks.export_mpi_variables()
-    vars(args)[_SINCE_FIRST_RELEASE] = True
     translate(args)
     _choose_device(args)
     on_hpu = is_torch_hpu_available() and not args.use_cpu
-    prefers_version_1 = on_hpu and args.tensor_parallel_size == 1
-    args.fsdp, args.fsdp_config = normalize_fsdp(args.fsdp, args.fsdp_config, prefers_version_1)
-    _validate(args)
+    settle(args, on_hpu)
     if args.deepspeed:
         zero.check_launch()
     if on_hpu:
         hpu_process.contain_deepspeed(bool(args.deepspeed) or args.full_determinism)
         hpu_process.acquire_card()
+
+
+def settle(args: "GaudiArgumentsMixin", on_hpu: bool) -> None:
+    """What needs neither a device nor other ranks. The old flags must have been translated."""
+    vars(args)[_SINCE_FIRST_RELEASE] = True
+    prefers_version_1 = on_hpu and args.tensor_parallel_size == 1
+    args.fsdp, args.fsdp_config = normalize_fsdp(args.fsdp, args.fsdp_config, prefers_version_1)
+    _validate(args)
+
+
+def require_divisors(args: "GaudiArgumentsMixin", devices: int) -> None:
+    for name in ("tensor_parallel_size", "context_parallel_size"):
+        if devices % (size := getattr(args, name)):
+            raise ValueError(
+                f"{name}={size} does not divide this job's {devices} device(s). Choose a divisor, or start a "
+                f"multiple of {size} ranks: gaudi-spawn --world_size {size} script.py"
+            )
 
 
 def device_settings(args: "GaudiArgumentsMixin") -> DeviceSettings:
@@ -86,6 +101,9 @@ def _validate(args: "GaudiArgumentsMixin") -> None:
         _refuse(f"context_parallel_size={size}", _against_cutting_rows(args))
     if args.fp8_frozen_weights:
         _refuse("fp8_frozen_weights=True", _against_storing_bytes(args))
+    if args.memory_budget is not None:
+        check_budget(args.memory_budget)
+        _refuse(f"memory_budget={args.memory_budget!r}", _against_budget(args))
     if args.fsdp and args.parallelism_config is not None:
         raise ValueError(
             "parallelism_config does not go with fsdp here, as the trainer builds the mesh. Use tensor_parallel_size, "
@@ -113,6 +131,14 @@ def _against_storing_bytes(args: "GaudiArgumentsMixin") -> dict[str, object]:
             args.fsdp and (args.fp16_full_eval or (args.bf16_full_eval and not args.bf16))
         ),
         "XLA: its compiler cannot read one dtype's bytes as another's": is_torch_xla_available(),
+    }
+
+
+def _against_budget(args: "GaudiArgumentsMixin") -> dict[str, object]:
+    return {
+        "use_hpu_graphs_for_training: a recorded graph holds its own memory": args.use_hpu_graphs_for_training,
+        "parallelism_config: the plan does not know its layouts": args.parallelism_config is not None,
+        "XLA: its compiler plans the memory itself": is_torch_xla_available(),
     }
 
 
@@ -157,12 +183,7 @@ def after_connecting(args: "GaudiArgumentsMixin") -> None:
     device = device_for(args.device, device_settings(args))
     device.check()
     _warn_if_idle(args, "torch_compile", device.compiles, _COMPILE_OPTIONS)
-    for name in ("tensor_parallel_size", "context_parallel_size"):
-        if device.count % (size := getattr(args, name)):
-            raise ValueError(
-                f"{name}={size} does not divide this job's {device.count} device(s). Choose a divisor, or start a "
-                f"multiple of {size} ranks: gaudi-spawn --world_size {size} script.py"
-            )
+    require_divisors(args, device.count)
     require_step_after_backward(OptimizerNames(args.optim).value)
     options, plugin, on_cpu = FsdpOptions.read(args), args.deepspeed_plugin, args.device.type == "cpu"
     if plugin is not None and on_cpu:

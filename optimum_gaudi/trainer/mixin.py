@@ -19,6 +19,7 @@ from ..training_args import GaudiArgumentsMixin, add_gaudi_fields
 from . import upstream
 from .checkpointing import Checkpointer, as_meant
 from .constructor import classes_below, resolve_gaudi_config, take_gaudi_config
+from .fit import Fit, advising
 from .library import Library
 from .loaders import Loader, adapt_loader, even_shard
 from .metrics import Objective, device_metrics, without_keys
@@ -103,7 +104,8 @@ class GaudiTrainerMixin(_Trainer):
 
     def _move_model_to_device(self, model: nn.Module, device: torch.device) -> None:
         is_second = vars(self).get("model", model) is not model
-        (self._gaudi.device if is_second else self._gaudi.layout).place(model)
+        with advising(self._gaudi.device, lambda: None if is_second else Fit(model, self._gaudi.device).job(self)):
+            (self._gaudi.device if is_second else self._gaudi.layout).place(model)
 
     def _wrap_model(self, model: nn.Module, training: bool = True, dataloader: Loader | None = None) -> nn.Module:
         stock = partial(super()._wrap_model, model, training, dataloader)
@@ -228,10 +230,15 @@ class GaudiTrainerMixin(_Trainer):
             run.throughput.sum_over_ranks()
             run.imbalance.sum_over_ranks()
             self.current_flos += run.totals.padding_flos()
+            if run.is_ending:
+                run.is_ending, run.final_metrics = False, run.account.close(run)
         super().store_flos()
 
     def _finalize_training(self, *positional: Any, **keywords: Any) -> TrainOutput:
-        self._gaudi.saves.wait(self)
+        with self._gaudi.timing("saving"):
+            self._gaudi.saves.wait(self)
+        if run := self._gaudi.training:
+            run.is_ending = True
         if resume := self._gaudi.take_resume():  # no epoch was left, but the script may go on
             resume.restore()
         if ranks.world_size() > 1:  # stock adds only this rank's loss for the steps since its last log
@@ -242,6 +249,7 @@ class GaudiTrainerMixin(_Trainer):
         """As stock's, with rates, the ranks' imbalance and memory added."""
         if run := self._gaudi.training:
             logs.update(run.throughput.rates(logs, start_time) | run.imbalance.shares(logs))
+            logs.update(run.final_metrics if "train_runtime" in logs else {})
         logs.update(device_metrics(self._gaudi.device))
         super().log(logs, start_time)
 
@@ -260,7 +268,7 @@ class GaudiTrainerMixin(_Trainer):
     # Evaluation
 
     def evaluation_loop(self, dataloader: Loader, *positional: Any, **keywords: Any) -> EvalLoopOutput:
-        with self._gaudi.evaluating(self, dataloader) as replicas:
+        with self._gaudi.timing("evaluation"), self._gaudi.evaluating(self, dataloader) as replicas:
             output = super().evaluation_loop(replicas.loader, *positional, **keywords)
         # Stock counts a stream's examples on this rank only.
         return output if replicas.loader is dataloader else output._replace(num_samples=replicas.examples)
@@ -283,7 +291,8 @@ class GaudiTrainerMixin(_Trainer):
             self.gaudi_config.save_pretrained(output_dir or self.args.output_dir)
 
     def _save_checkpoint(self, model: nn.Module, trial: Any) -> None:
-        self._gaudi.saves.save(self, trial, partial(super()._save_checkpoint, model, trial))
+        with self._gaudi.timing("saving"):
+            self._gaudi.saves.save(self, trial, partial(super()._save_checkpoint, model, trial))
 
     def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
         Checkpointer(self).save_optimizer(Path(output_dir), partial(super()._save_optimizer_and_scheduler, output_dir))

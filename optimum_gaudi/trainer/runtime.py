@@ -27,6 +27,7 @@ from ..layouts.base import Layout
 from ..layouts.recovery import agree_to_retry
 from ..messages import warn_rank_zero
 from ..overrides import override
+from ..planning.plan import Job
 from ..settings import BatchSettings, LayoutSettings
 from ..settings.fsdp import FsdpOptions
 from ..settings.gaudi_config import GaudiConfig
@@ -35,6 +36,7 @@ from ..structure import pretrained_model
 from ..training_args import GaudiArgumentsMixin
 from . import upstream
 from .compilation import Compiler
+from .fit import Fit, advising
 from .labels import predicts_label_mean
 from .loaders import Loader
 from .passes import other_passes
@@ -62,6 +64,7 @@ class Runtime:
         self.events = StepEvents(self.device, args)
         self.prepared: Prepared | None = None  # None until the first train, evaluate or predict
         self.batches: BatchPipeline | None = None  # likewise
+        self.fit: Fit | None = None  # likewise
         self.second_models: list[SecondModel] = []
         self.training: TrainingRun | None = None  # None outside `train`
         self.saves = Saves()
@@ -83,6 +86,9 @@ class Runtime:
             self.layout.settings = LayoutSettings.read(trainer.args, fsdp=self.layout.settings.fsdp)
             self.parameter_count = None if self.layout.storage == "whole" else counted_parameters(trainer.model)
             self.has_stepped, self.second_models = False, []
+            self.fit = Fit(trainer.model, self.device)
+            if trainer.is_in_train:
+                self.fit.check(trainer)
             self.prepared = prepared = prepare(trainer.model, trainer.args, self.layout, trainer.accelerator)
             trainer.model_wrapped = self.layout.wrap(lambda: prepared.root, stock=lambda: trainer.model_wrapped)
         return self.prepared
@@ -141,17 +147,35 @@ class Runtime:
         job.report(doing="the start of training", slow=True)
         try:
             self.saves.begin(trainer, reads_folder)
-            with upstream.around_events(trainer, partial(self._event, trainer)):
+            with (
+                upstream.around_events(trainer, partial(self._event, trainer)),
+                advising(self.device, partial(self._latest_job, trainer)),
+            ):
                 yield
                 self.saves.wait(trainer)
             job.report(past_first_run=True)
         finally:
+            self.release_gathered()
             self.training = self.resume = None
             try:
                 self.saves.end()
             finally:
                 self.preemption.restore_handler()
                 job.report(doing="")
+
+    def _latest_job(self, trainer: "GaudiTrainerMixin") -> Job | None:
+        if self.fit is None or (self.training and not trainer.model.training):  # an evaluation has no plan
+            return None
+        return (self.training and self.training.latest_job()) or self.fit.expected_job(trainer)
+
+    def release_gathered(self) -> None:
+        if self.training and self.training.budget:
+            self.training.budget.release()
+
+    def timing(self, activity: str) -> AbstractContextManager[None]:
+        """Spans an evaluation or a save, which also gets the room that a budget had taken."""
+        self.release_gathered()
+        return self.training.account.timing(activity) if self.training else nullcontext()
 
     def _event(
         self,
@@ -162,6 +186,8 @@ class Runtime:
         **keywords: object,
     ) -> object:
         self.saves.before_event(trainer, event)
+        if self.training and self.training.budget and upstream.acts_on(trainer, event):
+            self.release_gathered()  # the callback may change frozen weights
         with ExitStack() as stack:
             if event == "on_epoch_begin" and (run := self.training):
                 if self.resume:
@@ -228,7 +254,10 @@ class Runtime:
     def begin_training(self, trainer: "GaudiTrainerMixin", loader: Loader) -> Loader:
         self.layout.after_optimizer(trainer.model_wrapped, _trained(trainer.model), trainer.args.max_grad_norm)
         self.prepare_second_models(trainer)
-        self.training = TrainingRun(trainer, self.new_pipelines(trainer, packs=True), loader)
+        assert self.fit is not None, "the model has been prepared"
+        self.release_gathered()  # by an attempt that ran out of memory
+        self.fit.follow_freezing()
+        self.training = TrainingRun(trainer, self.new_pipelines(trainer, packs=True), loader, self.fit)
         return self.training.replicas.loader
 
     def begin_step(self, batches: list[object]) -> list[object]:

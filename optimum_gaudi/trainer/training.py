@@ -12,12 +12,18 @@ from .. import job
 from ..batching.known import find_foreign
 from ..batching.pipeline import BatchPipeline
 from ..overrides import override
+from ..planning.flops import Flops
+from ..planning.plan import Job
 from . import upstream
+from .account import Account
 from .balance_rules import BalanceRules
 from .balancing import Balancer, DealtPass
+from .budget import Budget
+from .fit import Fit
 from .library import PassMetrics
 from .loaders import Loader, Stream
 from .metrics import Imbalance, Throughput
+from .pass_size import Pass
 from .passes import other_passes
 from .randomness import HostRandom
 from .reader import Reader
@@ -34,8 +40,8 @@ _COMPILING_STEPS = 2  # the second as well, with `compile_from_sec_iteration` or
 
 
 class TrainingRun:
-    def __init__(self, trainer: "GaudiTrainerMixin", batches: BatchPipeline, loader: Loader) -> None:
-        self.trainer, self.batches = trainer, batches
+    def __init__(self, trainer: "GaudiTrainerMixin", batches: BatchPipeline, loader: Loader, fit: Fit) -> None:
+        self.trainer, self.batches, self.fit = trainer, batches, fit
         self.layout, self.device, args = batches.layout, batches.device, trainer.args
         self.throughput = Throughput(
             self.device, args.throughput_warmup_steps, args.adjust_throughput, trainer.get_tp_size()
@@ -56,6 +62,10 @@ class TrainingRun:
         self._to_deal: tuple[list[object], Count] | None = None  # a step's batches, until its first one runs
         self._dealt: list[DealtPass] = []  # the passes that are still to run
         self._metrics = PassMetrics()
+        self.budget = None if args.memory_budget is None else Budget(self, fit)
+        self.account = Account(self.device, Flops.of(fit.structure))
+        self.is_ending, self.final_metrics = False, dict[str, float]()
+        self._latest: Pass | None = None
 
     @contextmanager
     def epoch(self, loader: object) -> Iterator[None]:
@@ -86,9 +96,13 @@ class TrainingRun:
     ) -> tuple[list[object], Count]:
         """An optimizer step's batches, and the count of their labels."""
         self._report_step(slow=not self.reader.position.batches)  # workers start, and shuffle buffers fill
-        batches, count, self.shares = self.replicas.take_step(stock, self.reader.batches(source))
+        batches, count, self.shares = self.replicas.take_step(
+            stock, self.account.waiting_for(self.reader.batches(source))
+        )
         self.within_step, self._to_deal, self._dealt = False, (batches, count), []
-        self.throughput.begin_step([*map(Share.counted, self.shares, batches)])
+        counted = [*map(Share.counted, self.shares, batches)]
+        self.throughput.begin_step(counted)
+        self.account.note_step(counted)
         return batches, count
 
     def _report_step(self, slow: bool = False) -> None:
@@ -113,7 +127,7 @@ class TrainingRun:
             return torch.zeros((), device=trainer.args.device)
         dealt = self._dealt.pop(0)
         with self.batches.within(dealt.room):
-            loss = step(dealt.batch, dealt.share, dealt.filled_rows, self._metrics.of_pass(dealt))
+            loss = step(dealt.batch, dealt.share, dealt.filled_rows, dealt)
         if not self._dealt:
             self._metrics.finish()
         return loss
@@ -134,7 +148,7 @@ class TrainingRun:
         inputs: object,
         share: Share,
         rows: int,
-        measuring: AbstractContextManager[None] | None = None,
+        dealt: DealtPass | None = None,
     ) -> torch.Tensor:
         trainer = self.trainer
         prepared, around = trainer._gaudi.prepare(trainer), upstream.foreign_code(trainer)
@@ -148,12 +162,16 @@ class TrainingRun:
         if first and prepared.frozen:
             prepared.frozen.require_frozen()
 
+        measuring = self._metrics.of_pass(dealt) if dealt else nullcontext()
+        self._latest = Pass(self.batches, inputs, rows, dealt.room if dealt else None, foreign)
+
         def step(count: Count) -> torch.Tensor:
-            with measuring or nullcontext():
+            with measuring:
                 return training_step(model, batch, count)
 
         with (
             compiler.step(waits or bool(fp8 and not fp8.measured), unknown) if compiler else nullcontext(),
+            self.budget.spending(self._latest) if self.budget else nullcontext(),
             self.batches.training(inputs, rows, foreign) as batch,
             other_passes(trainer, self.batches, around, rows, training=True) if around else nullcontext(),
             fp8.micro_batch(same_weights, trainer._library.holds_scales(trainer)) if fp8 else nullcontext(),
@@ -161,12 +179,21 @@ class TrainingRun:
         ):
             loss = self.replicas.training_step(step, model, share, count)
         self.shapes.note(self.batches.shape)
+        self.account.note_pass(
+            self.batches.positions, self.budget.choice.recomputed if self.budget else self.fit.recomputed()
+        )
         if self.replicas.count > 1:
             self.imbalance.note(self.batches.positions if share.row_weight else 0, first)
         if trainer.accelerator.sync_gradients:
             self.layout.finish_gradients()
         self.device.mark_step()
         return torch.where(loss.isfinite(), loss, upstream.recent_loss(trainer)) if self.filters_nan else loss
+
+    def latest_job(self) -> Job | None:
+        """For the planner. None before the first pass, and if the batches are not the model's inputs."""
+        if self._latest is None or not self._latest.inputs:
+            return None
+        return self._latest.job(self.fit.job(self.trainer), self.trainer)
 
     def counting_tokens(self, batch: object) -> AbstractContextManager[None]:
         accelerator, gather = self.trainer.accelerator, self.trainer.accelerator.gather

@@ -113,7 +113,8 @@ def adapt_accelerator_args(options: dict[str, Any], args: GaudiArgumentsMixin, d
     """We shard and compile the model ourselves, so accelerate must do neither."""
     if args.ddp_bucket_cap_mb is None and device.ddp_bucket_cap_mb:
         options["kwargs_handlers"][0].bucket_cap_mb = device.ddp_bucket_cap_mb
-    if args.fp8 and args.activation_checkpointing and args.ddp_find_unused_parameters is None:
+    recomputes = args.activation_checkpointing or args.memory_budget is not None
+    if args.fp8 and recomputes and args.ddp_find_unused_parameters is None:
         # DDP's search cannot see into the re-entrant checkpoints that Intel's engine needs.
         options["kwargs_handlers"][0].find_unused_parameters = False
     return options | {"fsdp_plugin": None, "dynamo_plugin": TorchDynamoPlugin(backend=DynamoBackend.NO)}
@@ -172,8 +173,18 @@ def as_one_process(args: TrainingArguments) -> AbstractContextManager[None]:
 
 
 def acts_between_micro_batches(trainer: Trainer) -> bool:
+    return acts_on(trainer, "on_substep_end")
+
+
+def acts_on(trainer: Trainer, event: str) -> bool:
     """Whether a callback of the script's does."""
-    return any(foreign_origin(callback.on_substep_end) for callback in trainer.callback_handler.callbacks)
+    return any(foreign_origin(getattr(callback, event)) for callback in trainer.callback_handler.callbacks)
+
+
+def own_step(trainer: Trainer) -> bool:
+    """Whether the script has replaced `training_step`, in which it can do anything to the weights."""
+    origins = (foreign_origin(vars(owner).get("training_step")) for owner in (trainer, *type(trainer).__mro__))
+    return any(origin and not origin.startswith("trl.trainer.") for origin in origins)
 
 
 def leaving_zero3_weights(trainer: Trainer) -> AbstractContextManager[None]:

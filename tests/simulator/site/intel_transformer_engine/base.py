@@ -59,11 +59,11 @@ def _cast_weight(ticket, weight, scales, limit, first):
     """As module/linear.py: with `first` false the kept casts are used, even if the weight or its scale has changed."""
     state = by_handle[int(ticket[0])]
     if first is False:
-        return tuple(cast.clone() for cast in state.kept_weight)
+        return tuple(cast.detach() for cast in state.kept_weight)
     vendor_call("te.cast_weight")
     casts = to_fp8(weight, scales[1], forward_dtype(), limit), to_fp8(weight, scales[3])
     if first:
-        state.kept_weight = [cast.clone() for cast in casts]
+        state.kept_weight = [cast.detach() for cast in casts]
     return casts
 
 

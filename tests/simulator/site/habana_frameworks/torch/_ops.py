@@ -14,6 +14,24 @@ torch.library.define(
 )
 
 
+class _Recomputed(torch.autograd.Function):
+    """Keeps the function's inputs and nothing else."""
+
+    @staticmethod
+    def forward(ctx, function, *inputs):
+        ctx.function = function
+        ctx.save_for_backward(*inputs)
+        return function(*inputs)
+
+    @staticmethod
+    def backward(ctx, gradient):
+        needed = ctx.needs_input_grad[1:]
+        inputs = [tensor.detach().requires_grad_(on) for tensor, on in zip(ctx.saved_tensors, needed, strict=True)]
+        with torch.enable_grad(), torch.autocast("hpu", enabled=False):
+            found = iter(torch.autograd.grad(ctx.function(*inputs), [t for t in inputs if t.requires_grad], gradient))
+        return None, *(next(found) if on else None for on in needed)
+
+
 @torch.library.impl("hpu::mixture_of_experts.fused_weights", "CompositeImplicitAutograd")
 def _mixture_of_experts(hidden, table, weights, w12, w3, permuted_weights, activation, first, last, *, recomp=True):
     """Every expert runs on every token here, which needs no look at the routing, as the kernel needs none."""
@@ -21,13 +39,17 @@ def _mixture_of_experts(hidden, table, weights, w12, w3, permuted_weights, activ
     assert len({tensor.dtype for tensor in (hidden, weights, *w12, *w3)}) == 1, "All values need one dtype"
     assert len(w12) == len(w3) == last - first + 1, "experts_max is the last expert, not their number"
     hidden = torch.ops.hpusim.note(hidden, "mixture_of_experts", repr({"activation": activation}))
+
+    def run_expert(hidden, share, up, down):
+        gate, value = (hidden @ up).chunk(2, -1)
+        return (ACTIVATIONS[activation](gate) * value) @ down * share
+
     with torch.autocast("hpu", enabled=False):
         total = torch.zeros_like(hidden, dtype=torch.float32)
         for expert, matrices in enumerate(zip(w12, w3, strict=True), first):
             up, down = (matrix.T if permuted_weights else matrix for matrix in matrices)
-            gate, value = (hidden @ up).chunk(2, -1)
-            share = (weights * (table == expert)).sum(1, keepdim=True)
-            total = total + (ACTIVATIONS[activation](gate) * value) @ down * share
+            inputs = hidden, (weights * (table == expert)).sum(1, keepdim=True), up, down
+            total = total + (_Recomputed.apply(run_expert, *inputs) if recomp else run_expert(*inputs))
         return total.to(hidden.dtype)
 
 

@@ -1,0 +1,150 @@
+"""What would make a job fit, and how far one that fits can grow."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import NamedTuple
+
+from torch import nn
+
+from ..batching.limits import UNLIMITED, Limits
+from ..settings.fsdp import FsdpOptions
+from ..structure import has_adapters
+from .estimate import Choice
+from .plan import Job, Plan, checkpointable
+
+_ADVISED_BUDGET = 0.9  # leaves the card some room for what a plan cannot know
+_ADVISED_RANK = 16
+_MOST_ROWS, _MOST_TOKENS, _LENGTH_STEP = 4096, 2**20, 64
+
+
+class Change(NamedTuple):
+    flags: str
+    apply: Callable[[Job], Job]
+    caveat: str = ""  # how it changes the result
+
+
+def cheapest_changes(job: Job, with_lora: Callable[[int], nn.Module] | None = None) -> tuple[list[Change], Plan] | None:
+    """Takes changes, the cheapest first, until the job fits. Then it drops those that were not needed after all."""
+    taken: list[Change] = []
+    for change in _changes(job, with_lora):
+        taken = [*(other for other in taken if _option(other) != _option(change)), change]
+        try:
+            if plan := _fitting(job, taken):
+                break
+        except ValueError:  # this model or layout does not allow it
+            taken.pop()
+    else:
+        return None
+    for change in taken[-2::-1]:
+        for cheaper in _cheaper_forms(job, change):
+            trial = [form for other in taken for form in (cheaper if other is change else [other])]
+            try:
+                if found := _fitting(job, trial):
+                    taken, plan = trial, found
+                    break
+            except ValueError:  # a later change needs it
+                pass
+    return taken, plan
+
+
+def _option(change: Change) -> str:
+    return change.flags.split()[0]
+
+
+def _fitting(job: Job, changes: list[Change]) -> Plan | None:
+    for change in changes:
+        job = change.apply(job)
+    if job.at_rest().peak(Choice()).total > job.limit:
+        return None
+    return plan if (plan := job.plan()).fits else None
+
+
+def _setting(flags: str, caveat: str = "", **values: object) -> Change:
+    return Change(flags, lambda job: replace(job, settings=replace(job.settings, **values)), caveat)  # type: ignore[arg-type]
+
+
+def _changes(job: Job, with_lora: Callable[[int], nn.Module] | None) -> Iterator[Change]:
+    """Those that keep the result come first, in the order of the time that they cost."""
+    settings, blocks, is_text = job.settings, checkpointable(job.structure), job.is_text
+    cuts_rows = is_text and settings.tensor_parallel_size == 1
+    plain = settings.fsdp is None and settings.deepspeed is None
+    for rows in range(job.shape.rows - 1, 0, -1) if is_text else ():
+        if job.shape.rows % rows == 0 and rows in (1, job.shape.rows // 2, job.shape.rows // 4):
+            yield _smaller_batch(job, rows)
+    if settings.memory_budget is not None and job.limit < _ADVISED_BUDGET * job.capacity:
+        yield _setting(f"--memory_budget {_ADVISED_BUDGET}", memory_budget=_ADVISED_BUDGET)
+    if settings.world_size > 1 and plain and not settings.device.use_lazy_mode:
+        yield _setting("--fsdp True", fsdp=FsdpOptions.from_config({}))
+    if blocks - job.recomputed:
+        yield Change("--activation_checkpointing True", lambda job: replace(job, recomputed=blocks))
+    for size in range(settings.context_parallel_size + 1, settings.world_size + 1) if cuts_rows else ():
+        if settings.world_size % size == 0 and size.bit_count() == 1:
+            caveat = "Fewer rows go into a step, unless gradient_accumulation_steps makes up for them."
+            yield _setting(f"--context_parallel_size {size}", caveat, context_parallel_size=size)
+    if settings.mixed_precision == "no":
+        yield _setting("--bf16 True", "It computes in bf16.", mixed_precision="bf16")
+    if with_lora and not has_adapters(job.structure):
+        caveat = "It trains adapters in place of all weights."
+        yield Change(f"--lora_rank {_ADVISED_RANK}", lambda j: replace(j, structure=with_lora(_ADVISED_RANK)), caveat)
+    if not settings.fp8_frozen_weights and settings.deepspeed is None and settings.tensor_parallel_size == 1:
+        yield _setting("--fp8_frozen_weights True", "It rounds the frozen weights.", fp8_frozen_weights=True)
+    length = job.shape.length
+    while is_text and (length := length // 2) >= 256:
+        yield Change(f"--max_seq_length {length}", _with_length(length), "It cuts the rows shorter.")
+
+
+def _cheaper_forms(job: Job, change: Change) -> Iterator[list[Change]]:
+    yield []
+    if _option(change) == "--per_device_train_batch_size":
+        larger = (job.shape.rows // parts for parts in (2, 4) if job.shape.rows % parts == 0)
+        yield from ([_smaller_batch(job, rows)] for rows in larger if rows > change.apply(job).shape.rows)
+
+
+def _smaller_batch(job: Job, rows: int) -> Change:
+    steps = job.settings.gradient_accumulation_steps * job.shape.rows // rows
+
+    def apply(job: Job) -> Job:
+        settings = replace(job.settings, gradient_accumulation_steps=steps)
+        return replace(job, shape=job.shape._replace(rows=rows), settings=settings)
+
+    return Change(f"--per_device_train_batch_size {rows} --gradient_accumulation_steps {steps}", apply)
+
+
+def _with_length(length: int) -> Callable[[Job], Job]:
+    return lambda job: replace(job, shape=job.shape._replace(length=length))
+
+
+def largest_batch(plan: Plan) -> int:
+    shape = plan.job.shape
+    return _largest(plan, lambda rows: replace(plan.job, shape=shape._replace(rows=rows)), shape.rows, _MOST_ROWS, 1)
+
+
+def largest_length(plan: Plan) -> int:
+    """Within the model's own positions, unless the job is beyond those already."""
+    length, positions = plan.job.shape.length, Limits.of(plan.job.structure).longest
+    most = positions if length <= positions < UNLIMITED else _MOST_TOKENS
+    return _largest(plan, lambda length: _with_length(length)(plan.job), length, most, _LENGTH_STEP)
+
+
+def _largest(plan: Plan, sized: Callable[[int], Job], start: int, most: int, step: int) -> int:
+    """Memory grows about evenly, so a few traces along its slope find the limit. The answer is one that was traced."""
+
+    def least(plan: Plan) -> int:
+        has_budget = plan.job.settings.memory_budget is not None
+        return plan.estimate.peak(
+            plan.estimate.cheapest(0, plan.job.settled(plan.estimate)) if has_budget else plan.choice
+        ).total
+
+    fitting, beyond, limit = start, most + 1, plan.job.limit
+    latest, size = (start, least(plan)), min(2 * start, most)
+    while fitting < size < beyond:
+        earlier, latest = latest, (size, least(sized(size).plan()))
+        fitting, beyond = (size, beyond) if latest[1] <= limit else (fitting, size)
+        slope = (latest[1] - earlier[1]) / (latest[0] - earlier[0])
+        guess = int(size + (limit - latest[1]) / slope) if slope > 0 else 8 * size
+        size = guess // step * step
+        if size >= beyond:
+            size = most if beyond > most else (fitting + beyond) // 2 // step * step
+        elif size <= fitting and beyond - fitting > step + fitting // 50:
+            size = fitting + step + fitting // 50 // step * step
+    return fitting

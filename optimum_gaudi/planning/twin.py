@@ -1,0 +1,44 @@
+"""A copy of a model's structure that shares no state with it, and has no weights, hooks or replaced forwards."""
+
+import copy
+from collections import OrderedDict
+from types import MethodType
+from typing import cast
+
+import torch
+from torch import nn
+from transformers import PreTrainedConfig
+
+from ..internals import forget_takeovers, whole_shape
+
+
+def twin_of(model: nn.Module) -> nn.Module:
+    """Its parameters are on the meta device. Its other tensors are zeros that take no memory."""
+    return cast(nn.Module, _copied(model, {}))
+
+
+def _copied(value: object, done: dict[int, object]) -> object:
+    if id(value) in done:
+        return done[id(value)]
+    if isinstance(value, nn.Module | PreTrainedConfig):
+        done[id(value)] = twin = object.__new__(type(value))
+        vars(twin).update({name: _copied(inner, done) for name, inner in vars(value).items()})
+        if isinstance(twin, nn.Module):
+            forget_takeovers(twin)
+        return twin
+    if isinstance(value, torch.Tensor):
+        return done.setdefault(id(value), _empty_like(value))
+    if isinstance(value, MethodType) and isinstance(value.__self__, nn.Module):
+        return MethodType(value.__func__, _copied(value.__self__, done))
+    if isinstance(value, dict) and type(value) in (dict, OrderedDict):
+        return type(value)({key: _copied(inner, done) for key, inner in value.items()})
+    if isinstance(value, list | tuple) and type(value) in (list, tuple):
+        return type(value)(_copied(inner, done) for inner in value)
+    return copy.copy(value) if isinstance(value, set) else value
+
+
+def _empty_like(tensor: torch.Tensor) -> torch.Tensor:
+    shape = () if nn.parameter.is_lazy(tensor) else whole_shape(tensor)
+    if isinstance(tensor, nn.Parameter):
+        return nn.Parameter(torch.empty(shape, dtype=tensor.dtype, device="meta"), tensor.requires_grad)
+    return torch.zeros((), dtype=tensor.dtype).expand(shape)
