@@ -41,8 +41,10 @@ MODELS = {
     "gpt_oss": hf.GptOssConfig(**EXPERTS, head_dim=32, num_experts_per_tok=2),
 }
 ZERO = {"bf16": {"enabled": "auto"}, "train_micro_batch_size_per_gpu": "auto", "gradient_accumulation_steps": "auto"}
-BUCKETS = dict.fromkeys(["reduce_bucket_size", "stage3_prefetch_bucket_size"], "auto")
-SMALL_WINDOW = {"stage3_max_reuse_distance": 2e6, "stage3_param_persistence_threshold": "auto"}
+BUCKETS = dict.fromkeys(
+    ["reduce_bucket_size", "stage3_prefetch_bucket_size", "stage3_param_persistence_threshold"], "auto"
+)
+SMALL_WINDOW = dict.fromkeys(["stage3_max_reuse_distance", "stage3_max_live_parameters"], 2e6)  # as 1e9 is for 3B
 FILES = {
     "zero2": ZERO | {"zero_optimization": {"stage": 2, "allgather_bucket_size": 1e6, "reduce_bucket_size": "auto"}},
     "zero3": ZERO | {"zero_optimization": {"stage": 3} | BUCKETS | SMALL_WINDOW},
@@ -75,6 +77,7 @@ SETUPS = [
     "llama lora",
     "llama lora-all recompute",
     "llama lora compiled",
+    "llama full compiled recompute",
     "llama full fp8",
     "llama lora fp8 accumulate",
     "llama lora fp8-weights",

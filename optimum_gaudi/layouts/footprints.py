@@ -55,6 +55,7 @@ class Footprint:
         self.largest = max((weight.values for weight in self.all.values()), default=0)
         self.buffers = sum(buffer.nbytes for buffer in self.model.buffers())
         self.by_block = Counter[int]()  # the gradients that each block's backward pass leaves
+        self.pinned = Counter[int]()  # the gathered weights that a block holds on to unless it is recomputed
         self.on_host = 0  # offloaded
         self.add_up()
 
@@ -74,11 +75,11 @@ class Footprint:
         moments = next((number for name, number in _MOMENTS.items() if name in self.optim), 2)
         return moments * trained // (size if "8bit" in self.optim else 2 * size if "4bit" in self.optim else 1)
 
-    def _step_temporaries(self, trained: int, plain_fp32: bool) -> int:
-        """torch's AdamW works on all weights at once, and the other optimizers on one at a time."""
+    def _step_temporaries(self, trained: int, plain_fp32: bool, flat: bool = False) -> int:
+        """torch's AdamW works on all weights at once, and the others on one at a time, which may be `flat`."""
         fused = (plain_fp32 and self.settings.device.use_fused_kernels) or not self.settings.on_gaudi
         at_once = self.optim == "adamw_torch" or (self.optim == "adamw_torch_fused" and not fused)
-        largest = min(4 * max((weight.values for weight in self.trained), default=0), trained)
+        largest = trained if flat else min(4 * max((weight.values for weight in self.trained), default=0), trained)
         return trained if at_once else 2 * largest
 
     @property
@@ -227,7 +228,7 @@ class _ZeroFootprint(Footprint):
         # Gradients wait in a bucket, and are copied once more to be reduced. A contiguous one has its full size.
         self.buckets = size * (2 * bucket + options.contiguous_gradients * max(options.reduce_bucket - bucket, 0))
         widened = 4 * min(own, options.sub_group if options.stage == 3 else own)
-        self.in_step, self.at_start = widened + self._step_temporaries(widened, True), 4 * self.largest
+        self.in_step, self.at_start = widened + self._step_temporaries(widened, True, flat=True), 4 * self.largest
         self.accumulates |= options.stage > 1
         for weight in self.trained:
             self.by_block[weight.block] += weight.values * size
@@ -235,9 +236,9 @@ class _ZeroFootprint(Footprint):
             small = _stored(weight for weight in self.all.values() if weight.values <= options.persistent)
             self.weights = everything // cards + small + self.buffers
             self.partitioned = everything - small
-            # A weight stays gathered if it will be used again soon, as those at the end of a forward pass are.
-            ahead = size * (options.reuse_distance // 2 + options.prefetch + 2 * self.largest)
-            self.in_flight = min(self.partitioned + size * self.largest, ahead)
+            for tensor, weight in self.all.items():  # ZeRO-3 cannot free a stack of experts while views of it live
+                self.pinned[weight.block] += size * weight.values * (tensor.ndim == 3)
+            self.in_flight = min(self.partitioned, size * (options.live + self.largest))
         if options.offloads_optimizer:
             self.on_host, self.optimizer, self.in_step = self.optimizer + 4 * own, 0, 0
             self.gradients *= options.stage < 2
@@ -249,8 +250,7 @@ class _ZeroFootprint(Footprint):
         return self.in_flight if self.shards_weights else 0
 
     def gathered_per_pass(self, kept: Collection[int]) -> int:
-        reused = self.options.dtype.itemsize * self.options.reuse_distance // 2
-        return 2 * self.partitioned - min(self.partitioned, reused) if self.shards_weights else 0
+        return 2 * self.partitioned - self.in_flight if self.shards_weights else 0
 
     def checkpointed_optimizer(self) -> int:
         trained = sum(weight.values for weight in self.trained)

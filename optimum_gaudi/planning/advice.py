@@ -35,8 +35,9 @@ def cheapest_changes(job: Job, with_lora: Callable[[int], nn.Module] | None = No
             taken.pop()
     else:
         return None
-    for change in taken[-2::-1]:
-        for cheaper in _cheaper_forms(job, change):
+    for change in reversed(taken):
+        dropped: list[list[Change]] = [] if change is taken[-1] else [[]]
+        for cheaper in (*dropped, *([form] for form in _cheaper_forms(job, change))):
             trial = [form for other in taken for form in (cheaper if other is change else [other])]
             try:
                 if found := _fitting(job, trial):
@@ -72,7 +73,7 @@ def _changes(job: Job, with_lora: Callable[[int], nn.Module] | None) -> Iterator
         if job.shape.rows % rows == 0 and rows in (1, job.shape.rows // 2, job.shape.rows // 4):
             yield _smaller_batch(job, rows)
     if settings.memory_budget is not None and job.limit < _ADVISED_BUDGET * job.capacity:
-        yield _setting(f"--memory_budget {_ADVISED_BUDGET}", memory_budget=_ADVISED_BUDGET)
+        yield _advised_budget(job)
     if settings.world_size > 1 and plain and not settings.device.use_lazy_mode:
         yield _setting("--fsdp True", fsdp=FsdpOptions.from_config({}))
     if blocks - job.recomputed:
@@ -93,11 +94,18 @@ def _changes(job: Job, with_lora: Callable[[int], nn.Module] | None) -> Iterator
         yield Change(f"--max_seq_length {length}", _with_length(length), "It cuts the rows shorter.")
 
 
-def _cheaper_forms(job: Job, change: Change) -> Iterator[list[Change]]:
-    yield []
+def _cheaper_forms(job: Job, change: Change) -> Iterator[Change]:
+    if _option(change) == "--activation_checkpointing" and job.settings.memory_budget is None:
+        yield _advised_budget(job)
     if _option(change) == "--per_device_train_batch_size":
         larger = (job.shape.rows // parts for parts in (2, 4) if job.shape.rows % parts == 0)
-        yield from ([_smaller_batch(job, rows)] for rows in larger if rows > change.apply(job).shape.rows)
+        yield from (_smaller_batch(job, rows) for rows in larger if rows > change.apply(job).shape.rows)
+
+
+def _advised_budget(job: Job) -> Change:
+    size = _ADVISED_BUDGET * job.capacity / 2**30
+    budget = f"{int(size)}GiB" if size >= 16 else f"{int(size * 1024) or 1}MiB"
+    return _setting(f"--memory_budget {budget}", memory_budget=budget)
 
 
 def _smaller_batch(job: Job, rows: int) -> Change:
@@ -130,10 +138,7 @@ def _largest(plan: Plan, sized: Callable[[int], Job], start: int, most: int, ste
     """Memory grows about evenly, so a few traces along its slope find the limit. The answer is one that was traced."""
 
     def least(plan: Plan) -> int:
-        has_budget = plan.job.settings.memory_budget is not None
-        return plan.estimate.peak(
-            plan.estimate.cheapest(0, plan.job.settled(plan.estimate)) if has_budget else plan.choice
-        ).total
+        return plan.estimate.peak(plan.leanest()).total
 
     fitting, beyond, limit = start, most + 1, plan.job.limit
     latest, size = (start, least(plan)), min(2 * start, most)

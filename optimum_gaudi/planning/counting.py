@@ -79,6 +79,8 @@ class Counter(TorchDispatchMode):
             return operation(*positional, **named)
         if operation is torch.ops.aten.topk.default and not real:
             return self._routed(*cast(tuple[torch.Tensor, int], positional))
+        if str(operation) == "aten._grouped_mm.default":  # its fake form takes only bf16, unlike the real one
+            return self._grouped_product(*inputs[:3])
         try:
             fakes = map_tensors(self.fake, (positional, named))
             with self.faking:
@@ -92,6 +94,11 @@ class Counter(TorchDispatchMode):
             with suppress(RuntimeError):  # a twin's buffer cannot be written to
                 return operation(*positional, **named)
         return inputs[0] if in_place else result
+
+    def _grouped_product(self, left: torch.Tensor, right: torch.Tensor, *offsets: torch.Tensor) -> torch.Tensor:
+        groups = [len(offsets[0] if offsets else left)] if left.ndim == right.ndim else []
+        with self.faking:
+            return torch.empty(*groups, left.shape[-2], right.shape[-1], dtype=left.dtype)
 
     def _routed(self, scores: torch.Tensor, count: int, dim: int = -1, *_: bool) -> tuple[torch.Tensor, torch.Tensor]:
         """A router's choice. Some experts get more tokens than others, as they do in training."""

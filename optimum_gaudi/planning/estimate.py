@@ -54,11 +54,11 @@ class Estimate(NamedTuple):
 
     def _during(self, timeline: Timeline, choice: Choice, at_rest: Peak) -> Iterator[Peak]:
         held, kept = self.footprint, frozenset(choice.kept)
-        saved = casts = done = 0  # by the blocks so far: activations, autocast's weights, and gradients
+        saved = casts = pinned = done = 0  # by the blocks so far: activations, two kinds of weights, and gradients
 
         def peak(when: str, gradients: int, activations: int, gathered: int, logits: int = 0) -> Peak:
             gradients += held.gradients_after(done)
-            gathered += at_rest.gathered
+            gathered += at_rest.gathered + pinned
             return Peak(when, at_rest.weights, gradients, held.optimizer, activations + saved + casts, logits, gathered)
 
         for phase, block, live, gradients, costs in timeline.moments:
@@ -69,21 +69,21 @@ class Estimate(NamedTuple):
                     "the loss" if phase == "loss" else f"the {phase} pass", gradients, live - logits, gathered, logits
                 )
                 continue
-            cost = costs[block in choice.recomputed]
+            cost, pins = costs[block in choice.recomputed], 0 if block in choice.recomputed else held.pinned[block]
             if phase == "forward":
                 yield peak("the forward pass", gradients, live + cost.forward, gathered)
-                saved, casts = saved + cost.kept, casts + cost.casts
+                saved, casts, pinned = saved + cost.kept, casts + cost.casts, pinned + pins
             else:
                 saved, casts = saved - cost.kept, 0
                 yield peak("the backward pass", gradients + cost.gradients, live + cost.backward, gathered)
                 yield peak(
                     "the backward pass", gradients + held.reducing(block), live, held.gathered("end", None, kept)
                 )
-                done += held.by_block[block]
+                done, pinned = done + held.by_block[block], pinned - pins
         saved = 0
         yield peak("the backward pass", held.reducing(ROOT), 0, held.gathered("end", None, kept))
 
-    def cheapest(self, limit: int, settled: dict[int, bool], may_keep: bool = True) -> Choice:
+    def cheapest(self, limit: int, settled: dict[int, bool]) -> Choice:
         """The least work within the limit, or else the least memory. `settled` blocks are recomputed as it says.
 
         A byte saves more time against recomputing than against gathering, which can run beside the computation.
@@ -92,7 +92,7 @@ class Estimate(NamedTuple):
         savers = [block for block in self.savers() if block not in settled]
         choices = [Choice(fixed | frozenset(savers[:count])) for count in range(len(savers) + 1)]
         choice = next((choice for choice in choices if self.peak(choice).total <= limit), choices[-1])
-        for block in self.footprint.keepable() if may_keep else ():
+        for block in self.footprint.keepable():
             if self.peak(more := choice._replace(kept=(*choice.kept, block))).total > limit:
                 break
             choice = more

@@ -1,6 +1,5 @@
 """The floating-point operations that training a model on text takes, from its structure."""
 
-from collections import Counter
 from collections.abc import Mapping
 from typing import NamedTuple
 
@@ -11,13 +10,15 @@ from transformers.pytorch_utils import Conv1D
 from ..experts import find_experts, stacks
 from ..structure import find_blocks, find_decoder, pretrained_model, text_part
 
+_ABOUT_LENGTH = ("attention_mask", "position_ids")
+
 
 class Flops(NamedTuple):
     """Of the matrix products. A recompute is not part of a model's own."""
 
     per_token: int  # forward and backward, without attention
     forward_by_block: list[int]  # per token
-    windows: Counter[int | None]  # attention layers, by the most positions that they see
+    windows: list[tuple[int, int]]  # the most positions that a query sees, or 0 for all, and the layers that have it
     per_pair: int  # of a query and a key in one layer, forward and backward
     causal: bool
     from_tokens: bool  # whether the tokens of a batch tell all of the work
@@ -39,17 +40,17 @@ class Flops(NamedTuple):
                 weights = [weight for weight in module.parameters(recurse=False) if weight.ndim == 2]
             values = sum(weight.numel() for weight in weights if weight.requires_grad or not trained_only)
             if hasattr(module, "quant_state"):
-                values = 0 if trained_only else module.in_features * module.out_features  # type: ignore[operator, assignment]
+                values = 0 if trained_only else module.in_features * module.out_features  # type: ignore[operator]
             return int(2 * share * values)
 
         modules = [module for module in model.modules() if module not in towers]
         layers, heads = sum(hasattr(m, "is_causal") for m in modules), getattr(config, "num_attention_heads", 1)
-        window, kinds = getattr(config, "sliding_window", None), getattr(config, "layer_types", None)
+        window, kinds = getattr(config, "sliding_window", 0) or 0, getattr(config, "layer_types", None)
         sliding = kinds.count("sliding_attention") if kinds else layers * bool(window)
         return cls(
             per_token=sum(2 * forward(module) + forward(module, trained_only=True) for module in modules),
             forward_by_block=[sum(map(forward, block.modules())) for block in find_blocks(model)],
-            windows=Counter({None: layers - sliding}) + Counter({window: sliding}),
+            windows=[(0, layers - sliding), (window, sliding)],
             per_pair=12 * heads * (getattr(config, "head_dim", 0) or getattr(config, "hidden_size", 0) // heads),
             causal=decoder is not None,
             from_tokens=inner is not None
@@ -60,14 +61,12 @@ class Flops(NamedTuple):
     def of_rows(self, lengths: Mapping[int, int]) -> float:
         """`lengths` counts the rows that have each length."""
 
-        def pairs(length: int, window: int | None) -> float:
+        def pairs(length: int, window: int) -> float:
             seen = min(length, window or length)
             return seen * (length - seen / 2) if self.causal else seen * length
 
         attention = sum(
-            rows * layers * pairs(length, window)
-            for length, rows in lengths.items()
-            for window, layers in self.windows.items()
+            rows * layers * pairs(length, window) for length, rows in lengths.items() for window, layers in self.windows
         )
         return self.per_token * sum(length * rows for length, rows in lengths.items()) + self.per_pair * attention
 
@@ -84,9 +83,6 @@ def row_lengths(batch: object) -> list[int]:
         ends = nn.functional.pad(positions.diff() != 1, (0, 1), value=True).flatten().nonzero()[:, 0]
         return ends.diff(prepend=torch.tensor([-1])).tolist()
     return [tokens.shape[-1]] * tokens.shape[:-1].numel()
-
-
-_ABOUT_LENGTH = ("attention_mask", "position_ids")
 
 
 def _readable(value: object, tokens: torch.Tensor) -> bool:

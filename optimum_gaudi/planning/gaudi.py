@@ -48,22 +48,18 @@ def install_kernels(twin: nn.Module, settings: DeviceSettings) -> None:
     if not settings.use_fused_kernels:
         return
     if settings.attn_implementation not in ("sdpa", "eager"):
-        attention = Attention(_FusedSdpa, settings)
+        attention = Attention(_FusedSdpa(), settings)
         attention.name, attention.device_type = "gaudi_traced", "cpu"  # a trainer's own stays registered
         install_attention(twin, attention, insist=settings.attn_implementation is not None)
-    verdicts: dict[type, bool] = {}
     for module in twin.modules():
-        if type(module) not in verdicts:
-            verdicts[type(module)] = rms_norm_eps(module) is not None
-        if verdicts[type(module)]:
+        if rms_norm_eps(module) is not None:
             redirect_forward(module, _fused_norm)
     for module in fusable_experts(twin):
         set_runner(module, "fused", partial(_fused_experts, module))
 
 
 class _FusedSdpa:
-    @staticmethod
-    def apply(*arguments: object) -> torch.Tensor:
+    def apply(self, *arguments: object) -> torch.Tensor:
         """In its recompute mode the kernel keeps no square, with dropout too."""
         query, key, value, mask = cast(tuple[torch.Tensor, ...], arguments[:4])
         with _no_autocast():

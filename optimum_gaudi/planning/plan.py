@@ -46,6 +46,7 @@ class Job:
     recomputed: frozenset[int]  # the blocks that are without a budget
     batch: Batch | None = None  # in place of text of that shape
     others: int = 0  # the bytes of what else is on the card
+    watched: frozenset[int] = frozenset()  # the blocks that the user's code would notice being recomputed
     rehearsals: dict[object, Rehearsal] = field(
         default_factory=dict
     )  # shared with the jobs that are made from this one
@@ -93,7 +94,7 @@ class Job:
         """The blocks that a budget must leave as they are, and whether those are recomputed."""
         blocks = find_blocks(self.structure)
         keep_statistics = {n for n, b in enumerate(blocks) if any(isinstance(m, BatchNorm) for m in b.modules())}
-        fixed = set(range(len(blocks))) - checkpointable(self.structure) | keep_statistics
+        fixed = set(range(len(blocks))) - checkpointable(self.structure) | keep_statistics | self.watched
         return {n: n in self.recomputed for n in fixed.union(*(timeline.fragile for timeline in estimate.timelines))}
 
 
@@ -106,6 +107,11 @@ class Plan(NamedTuple):
     @property
     def fits(self) -> bool:
         return self.peak.total <= self.job.limit
+
+    def leanest(self) -> Choice:
+        """What a budget falls back to. Without one there is nothing to choose."""
+        has_budget = self.job.settings.memory_budget is not None
+        return self.estimate.cheapest(0, self.job.settled(self.estimate)) if has_budget else self.choice
 
 
 def checkpointable(model: nn.Module) -> frozenset[int]:

@@ -59,7 +59,7 @@ class UntraceableError(ValueError):
 class Rehearsal:
     def __init__(self, structure: nn.Module, settings: PlanSettings) -> None:
         """`structure` is a twin, and stays as it is."""
-        self.model, self.settings, self.counter = twin_of(structure).train(), settings, Counter()
+        self.model, self.settings, self.counter = twin_of(structure), settings, Counter()
         self.inner, self.blocks = pretrained_model(self.model), find_blocks(self.model)
         self.reentrant = settings.fp8 and settings.on_gaudi
         self._simplify()
@@ -83,6 +83,7 @@ class Rehearsal:
     def _simplify(self) -> None:
         """Turns off what the trace does by itself, or what needs the real device."""
         for module in self.model.modules():
+            module.training = True  # not `train()`, which looks for Hub kernels
             if isinstance(module, GradientCheckpointingLayer):
                 module.gradient_checkpointing = False
             if isinstance(config := vars(module).get("config"), PreTrainedConfig):
@@ -163,7 +164,7 @@ class Rehearsal:
                 inner, labels = cast(PreTrainedModel, self.inner), batch["labels"].flatten()
                 selection, group = (
                     Selection(torch.arange(len(labels)), labels.clone()),
-                    self.cutter and self.cutter.group,
+                    self.cutter.group if self.cutter else None,
                 )
                 head, device = inner.get_output_embeddings(), "hpu" if self.settings.on_gaudi else None
                 stack.enter_context(chunked_loss(inner, head, LogitRule(), selection, group, device))

@@ -2,8 +2,8 @@
 
 from ..layouts.footprints import ROOT
 from ..messages import in_units
-from .advice import Change
-from .plan import Plan
+from .advice import Change, cheapest_changes
+from .plan import Job, Plan
 
 Advice = tuple[list[Change], Plan] | None
 _LABELS = {"gathered": "gathered blocks"}
@@ -30,6 +30,16 @@ def describe_advice(advice: Advice) -> str:
     changes, plan = advice
     caveats = (f"\n{change.flags.split()[0]}: {change.caveat}" for change in changes if change.caveat)
     return f"With these flags it needs {in_units(plan.peak.total)}:\n  {flags_of(changes)}{''.join(caveats)}"
+
+
+def describe_shape(job: Job) -> str:
+    return f" for a batch of {job.shape.rows} x {job.shape.length:,} tokens" if job.is_text else ""
+
+
+def explain(plan: Plan) -> str:
+    """Of one that does not fit."""
+    needs = f"It needs {in_units(plan.peak.total)}{describe_shape(plan.job)}, and has {in_units(plan.job.limit)}."
+    return f"{needs}\n{describe_memory(plan)}\n{describe_advice(cheapest_changes(plan.job))}"
 
 
 def flags_of(changes: list[Change]) -> str:

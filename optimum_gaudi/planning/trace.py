@@ -168,7 +168,7 @@ def _without_cache(call: Call) -> Call:
     )
 
 
-def _signature(block: nn.Module) -> Hashable:
+def _signature(block: nn.Module) -> tuple[object, ...]:
     """Equal for blocks that compute alike. It leaves out whole numbers, among which is a block's own index."""
     settings = (
         (type(module), replaced_forward(module) is None, *(v for v in vars(module).values() if isinstance(v, _PLAIN)))

@@ -27,10 +27,8 @@ class ZeroOptions:
     contiguous_gradients: bool
     overlaps: bool
     reduce_bucket: int
-    gather_bucket: int
-    prefetch: int
     persistent: int  # a weight of up to this size is never partitioned
-    reuse_distance: int
+    live: int  # the most that stays gathered, because it was fetched early or will be used again soon
     sub_group: int
 
     @classmethod
@@ -58,10 +56,8 @@ class ZeroOptions:
             contiguous_gradients=bool(zero.get("contiguous_gradients", True)),
             overlaps=bool(zero.get("overlap_comm", stage == 3)),
             reduce_bucket=size("reduce_bucket_size", 5e8, width**2),
-            gather_bucket=size("allgather_bucket_size", 5e8),
-            prefetch=size("stage3_prefetch_bucket_size", 5e7, 0.9 * width**2),
             persistent=size("stage3_param_persistence_threshold", 1e5, 10 * width),
-            reuse_distance=min(size("stage3_max_reuse_distance", 1e9), 2 * size("stage3_max_live_parameters", 1e9)),
+            live=max(size("stage3_max_live_parameters", 1e9), size("stage3_max_reuse_distance", 1e9) // 2),
             sub_group=size("sub_group_size", 1e9),
         )
 

@@ -1,6 +1,5 @@
 """Spends `memory_budget` on recomputing fewer blocks, and on keeping frozen weights gathered."""
 
-from collections import Counter
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
@@ -13,200 +12,142 @@ from torch.utils.checkpoint import checkpoint
 
 from .. import ranks
 from ..batching.calls import setting
-from ..batching.known import Foreign, foreign_origin, within
+from ..batching.known import foreign_origin, within
 from ..forwards import Forward, intercept_forward
-from ..internals import checkpoint_function, recomputing, tensor_version
+from ..internals import Checkpoint, checkpoint_function, recomputing, tensor_version
 from ..layouts.footprints import ROOT
 from ..layouts.pieces import local
 from ..messages import in_units, warn_rank_zero
-from ..planning.estimate import Choice, Estimate
-from ..planning.plan import Job, Plan
+from ..planning.estimate import Choice
+from ..planning.plan import Plan
 from ..planning.rehearsal import UntraceableError
-from ..planning.report import describe_choice
+from ..planning.report import describe_choice, describe_shape, explain
 from . import upstream
-from .fit import Fit, dataset_lengths, explain, unmet_budget
+from .fit import Fit, dataset_lengths, unmet_budget
+from .largest_passes import LargestPasses
 from .pass_size import Pass
 
 if TYPE_CHECKING:
-    from .training import TrainingRun
+    from .mixin import GaudiTrainerMixin
 
 
 class Budget:
     """Serves one call of `train`. It plans for the largest pass that it knows of, and again if a larger one comes."""
 
-    def __init__(self, run: "TrainingRun", fit: Fit) -> None:
-        self.trainer, self.layout, self.device, self.fit = run.trainer, run.layout, run.device, fit
-        self.base = fit.job(run.trainer)
-        self.choice = Choice(self.base.recomputed)  # in effect on all ranks
-        self.plan: Plan | None = None  # this rank's
-        self.traced: list[tuple[Job, Estimate]] = []
-        self.calls = 1  # of the model in a pass, which a loss of the user's may make several of
-        self._inputs: object = None  # what the plan was made from
-        self._frozen: object = None  # the state of the weights as they were gathered; None if none are kept
-        self._said = ""
+    def __init__(self, trainer: "GaudiTrainerMixin", fit: Fit) -> None:
+        self.trainer, self.fit, self.layout, self.device = trainer, fit, trainer._gaudi.layout, fit.device
+        self.job, self.passes = fit.job(trainer), LargestPasses()
+        self.choice: Choice | None = None  # in effect on all ranks; None before the first pass
+        self.others = self._other_bytes()
+        self.model_calls = 1  # in one pass, of which a loss of the user's may make several
+        self._block_calls, self._fits = 0, True
+        self._frozen: object = None  # the state of the weights that are kept gathered
+        fp8, stock = trainer._gaudi.prepare(trainer).fp8, partial(checkpoint, use_reentrant=False)
+        self._checkpoint: Checkpoint = fp8.engine.adapted(stock) if fp8 else stock
 
     @contextmanager
-    def spending(self, size: Pass) -> Iterator[None]:
+    def spending(self, coming: Pass) -> Iterator[None]:
         """Spans a pass, inside the compiler's step."""
-        first, calls, foreign = self.plan is None, Counter[nn.Module](), size.foreign
-        if first:
-            with ranks.together("planning for memory_budget"):
-                self._begin(size)
-        else:
-            self._follow(size)
-        self._agree(first)
-        recomputed = self.choice.recomputed
-        if first and any(code.module is None and not code.masks_padding for code in foreign):
-            recomputed = self._cheapest(0, foreign).recomputed  # until it shows how often it calls the model
-        before = self.device.memory().peak if self.device.has_own_memory else None
+        first = self.choice is None
+        plan = self._first_plan(coming) if first else self._later_plan(coming)
+        recomputed = self._agree(plan).recomputed
+        if first and any(code.module is None and not code.masks_padding for code in coming.foreign):
+            recomputed = plan.leanest().recomputed  # until it shows how often it calls the model
+        self._block_calls, before = 0, self._peak()
         with ExitStack() as stack:
             for number, block in enumerate(self.fit.blocks):
-                stack.enter_context(intercept_forward(block, partial(self._call, block, number in recomputed, calls)))
+                stack.enter_context(intercept_forward(block, partial(self._call, block, number in recomputed)))
             yield
-        self.calls = max(self.calls, round(calls.total() / self._planned_calls()))
-        if before is not None and (peak := self.device.memory().peak) > max(before, self.base.limit):
-            self._allow_for(peak)
+        self.model_calls = max(self.model_calls, round(self._block_calls / max(self.passes.block_calls, 1)))
+        if (peak := self._peak()) > max(before, self.job.limit) and plan.fits:
+            self.others += peak - (plan.peak.total - plan.peak.parts["margin"])
+            warn_rank_zero(f"A pass took {in_units(peak)}, which is more than memory_budget. It is planned anew.")
 
-    def _planned_calls(self) -> int:
-        moments = self.traced[0][1].timelines[0].moments
-        return max(sum(moment.phase == "forward" and moment.block is not None for moment in moments), 1)
+    def release(self) -> None:
+        """Drop the gathered weights, before code that needs their room or may change them. One rank may do so alone."""
+        self.layout.keep_frozen([])
+        self._frozen = None
 
     def _call(
-        self,
-        block: nn.Module,
-        recomputes: bool,
-        calls: Counter[nn.Module],
-        forward: Forward,
-        /,
-        *positional: object,
-        **keywords: object,
+        self, block: nn.Module, recomputes: bool, forward: Forward, /, *positional: object, **keywords: object
     ) -> object:
-        calls[block] += torch.is_grad_enabled()
+        self._block_calls += torch.is_grad_enabled()
         if not hasattr(block, "gradient_checkpointing"):
             return forward(*positional, **keywords)
         function = checkpoint_function(block) if block.gradient_checkpointing else self._checkpoint
         with recomputing(block, function if recomputes else None):
             return forward(*positional, **keywords)
 
-    def _begin(self, size: Pass) -> None:
-        trainer, foreign = self.trainer, size.foreign
-        fp8 = trainer._gaudi.prepare(trainer).fp8
-        stock = partial(checkpoint, use_reentrant=False)
-        self._checkpoint = fp8.engine.adapted(stock) if fp8 else stock
-        self.base = replace(self.base, others=self._others())
-        try:
-            if not size.inputs:
-                raise UntraceableError("This trainer's batches are not the model's inputs.")
-            job = self._job(size)
-            longest = max(dataset_lengths(trainer), default=0) if size.is_text else 0
-            if longest > job.shape.length:
-                self._expect(replace(job, shape=size.shape(longest)), foreign)
-            self._trace(job)
-        except UntraceableError as reason:
-            raise ValueError(
-                f"memory_budget={self.base.settings.memory_budget!r} cannot be used, as no pass can be planned. "
-                f"{reason} Drop the option, and use activation_checkpointing=True if memory is short."
-            ) from reason
-        if not self._plan(foreign).fits:
-            raise unmet_budget(self._plan(foreign))
+    def _first_plan(self, coming: Pass) -> Plan:
+        with ranks.together("planning for memory_budget"):
+            try:
+                job = coming.job(self.job, self.trainer)
+                longest = max(dataset_lengths(self.trainer), default=0) if job.is_text else 0
+                if longest > job.shape.length:
+                    self.passes.add(replace(job, shape=coming.shape(longest)))
+                    self._doubt_longest_row(coming)
+                self.passes.add(job)
+            except UntraceableError as reason:
+                raise ValueError(
+                    f"memory_budget={self.job.settings.memory_budget!r} cannot be used, as no pass can be planned. "
+                    f"{reason} Drop the option, and use activation_checkpointing=True if memory is short."
+                ) from reason
+            if not (plan := self._plan(coming)).fits:
+                raise unmet_budget(plan)
+        return plan
 
-    def _expect(self, job: Job, foreign: list[Foreign]) -> None:
-        """Plan for the data's longest row, unless that would end the run and the collator may cut the row."""
-        self._trace(job)
+    def _doubt_longest_row(self, coming: Pass) -> None:
+        """A collator of the user's may cut it, so it must not end the run."""
         origin = foreign_origin(self.trainer.data_collator)
-        if origin and not origin.startswith("trl.") and not (plan := self._plan(foreign)).fits:
-            warn_rank_zero(
-                f"memory_budget will not hold for the longest row, unless the collator cuts it. {explain(plan)}"
-            )
-            self.traced.pop()
+        if origin and not origin.startswith("trl.") and not (plan := self._plan(coming)).fits:
+            warn_rank_zero(f"memory_budget will not hold for the longest row, if that stays whole. {explain(plan)}")
+            self.passes = LargestPasses()
 
-    def _follow(self, size: Pass) -> None:
+    def _later_plan(self, coming: Pass) -> Plan:
         """A run that has begun goes on, whatever comes."""
-        fitted, foreign = self.plan is not None and self.plan.fits, size.foreign
         try:
-            self._trace(self._job(size))
+            self.passes.add(coming.job(self.job, self.trainer, self.model_calls))
         except UntraceableError as reason:
-            self._say(f"memory_budget keeps its plan for a pass that it cannot trace. {reason}")
-        if not (plan := self._plan(foreign)).fits and fitted:
+            coming.batches.verdicts.say(f"memory_budget keeps its plan for a pass that it cannot trace. {reason}")
+        plan = self._plan(coming)
+        if self._fits and not plan.fits:
             warn_rank_zero(f"memory_budget is exceeded, and the run goes on with the least memory. {explain(plan)}")
+        self._fits = plan.fits
+        return plan
 
-    def _job(self, size: Pass) -> Job:
-        job = size.job(self.base, self.trainer)
-        if job.batch is None:
-            return replace(job, shape=job.shape._replace(rows=job.shape.rows * self.calls))
-        return replace(job, batch={name: torch.cat([v] * self.calls) if v.ndim else v for name, v in job.batch.items()})
+    def _plan(self, coming: Pass) -> Plan:
+        """It leaves the blocks alone that something would notice running twice, or without gradients."""
+        inner, inside = (
+            coming.batches.shortcuts.inner,
+            [code for code in coming.foreign if code.module is not None or code.is_hook],
+        )
+        balances_experts = inner is not None and setting(inner, {}, "output_router_logits")
+        everywhere = balances_experts and self.job.rehearsal.reentrant
+        watched = frozenset(n for n, block in enumerate(self.fit.blocks) if everywhere or within(inside, block))
+        return self.passes.plan(self.others, watched)
 
-    def _trace(self, job: Job) -> None:
-        if not any(known.covers(job) for known, _ in self.traced):
-            estimate = job.estimate()
-            self.traced = [*(pair for pair in self.traced if not job.covers(pair[0])), (job, estimate)]
+    def _agree(self, plan: Plan) -> Choice:
+        """Ranks that gather weights from each other must do so at the same points."""
+        frozen = [tensor_version(weight) for weight in self.fit.model.parameters() if not weight.requires_grad]
+        keepable = () if upstream.own_step(self.trainer) else plan.choice.kept
+        own, together = (sorted(plan.choice.recomputed), keepable, frozen == self._frozen), self.layout.shards_weights
+        recomputed, kept, intact = zip(*(ranks.all_gather_json("a pass", own) if together else [own]), strict=True)
+        choice = Choice(frozenset().union(*recomputed), tuple(min(kept, key=len)))
+        if choice != self.choice or not all(intact):
+            self.layout.keep_frozen([self.fit.model if n == ROOT else self.fit.blocks[n] for n in choice.kept])
+        if choice != self.choice:
+            needs = f"{in_units(plan.estimate.peak(choice).total)} of {in_units(self.job.limit)}"
+            chosen = describe_choice(plan._replace(choice=choice))
+            warn_rank_zero(f"memory_budget: {chosen}. That is planned to take {needs}{describe_shape(plan.job)}.")
+        self.choice, self._frozen = choice, frozen
+        return choice
 
-    def _plan(self, foreign: list[Foreign]) -> Plan:
-        inputs = [id(job) for job, _ in self.traced], self.base.others, self._watched(foreign)
-        if self.plan is None or inputs != self._inputs:
-            estimate, choice = self._estimate(), self._cheapest(self.base.limit, foreign)
-            job = max(self.traced, key=lambda pair: pair[1].peak(choice).total)[0]
-            self.plan, self._inputs = (
-                Plan(replace(job, others=estimate.others), estimate, choice, estimate.peak(choice)),
-                inputs,
-            )
-        return self.plan
+    def _peak(self) -> int:
+        return self.device.memory().peak if self.device.has_own_memory else 0
 
-    def _estimate(self) -> Estimate:
-        timelines = [timeline for _, estimate in self.traced for timeline in estimate.timelines]
-        return self.traced[-1][1]._replace(timelines=timelines, others=self.base.others)
-
-    def _cheapest(self, limit: int, foreign: list[Foreign]) -> Choice:
-        estimate, own_step = self._estimate(), upstream.own_step(self.trainer)
-        settled = self.base.settled(estimate) | {n: n in self.base.recomputed for n in self._watched(foreign)}
-        return estimate.cheapest(limit, settled, may_keep=not own_step)
-
-    def _watched(self, foreign: list[Foreign]) -> list[int]:
-        """The blocks that something would notice running twice, or without gradients."""
-        inner = self.trainer._gaudi.batches and self.trainer._gaudi.batches.shortcuts.inner
-        if inner and self.base.rehearsal.reentrant and setting(inner, {}, "output_router_logits"):
-            return list(range(len(self.fit.blocks)))
-        inside = [code for code in foreign if code.module is not None or code.is_hook]
-        return [number for number, block in enumerate(self.fit.blocks) if within(inside, block)]
-
-    def _others(self) -> int:
-        """Second models, or else all that the card holds beyond the trained one."""
+    def _other_bytes(self) -> int:
+        """Those of second models, or else all that the card holds beyond the trained one."""
         weights = (weight for second in self.trainer._gaudi.second_models for weight in second.model.parameters())
-        own = self.base.at_rest().footprint
+        own = self.job.rehearsal.footprint
         unexplained = self.device.memory().in_use - own.weights - own.optimizer - own.gradients - own.buckets
         return max(sum(local(weight).nbytes for weight in weights), unexplained if self.device.has_own_memory else 0)
-
-    def _allow_for(self, peak: int) -> None:
-        assert self.plan is not None
-        unseen = peak - (self.plan.peak.total - self.plan.peak.parts["margin"])
-        self.base = replace(self.base, others=self.base.others + max(unseen, 0))
-        warn_rank_zero(f"A pass took {in_units(peak)}, which is more than memory_budget. It is planned anew.")
-
-    def _agree(self, first: bool) -> None:
-        """Ranks that gather weights from each other must do so at the same points."""
-        assert self.plan is not None
-        state = [(w.requires_grad, tensor_version(w)) for w in self.fit.model.parameters() if not w.requires_grad]
-        own = sorted(self.plan.choice.recomputed), self.plan.choice.kept, state == self._frozen
-        everyones = (
-            ranks.all_gather_json("following memory_budget", own) if first or self.layout.shards_weights else [own]
-        )
-        recomputed, kept, intact = zip(*everyones, strict=True)
-        choice = Choice(frozenset().union(*recomputed), tuple(min(kept, key=len)))
-        if choice.kept != self.choice.kept or not all(intact):
-            self.layout.keep_frozen([self.fit.model if n == ROOT else self.fit.blocks[n] for n in choice.kept])
-        if first or choice != self.choice:
-            plan, (rows, length, _) = self.plan._replace(choice=choice), self.plan.job.shape
-            for_text = f" for {rows} x {length:,} tokens" if plan.job.is_text else ""
-            needs = f"{in_units(plan.estimate.peak(choice).total)} of {in_units(self.base.limit)}"
-            self._say(f"memory_budget: {describe_choice(plan)}. That is planned to take {needs}{for_text}.")
-        self.choice, self._frozen = choice, state
-
-    def _say(self, message: str) -> None:
-        if message != self._said:
-            warn_rank_zero(message)
-        self._said = message
-
-    def release(self) -> None:
-        """Drop the gathered weights, before code that needs their room or may change them. One rank may do so alone."""
-        self.layout.keep_frozen([])
-        self._frozen = None

@@ -19,7 +19,7 @@ from ..planning.advice import cheapest_changes
 from ..planning.estimate import MARGIN
 from ..planning.plan import Job, Plan, Shape, checkpointable
 from ..planning.rehearsal import Rehearsal, UntraceableError
-from ..planning.report import describe_advice, describe_memory
+from ..planning.report import describe_advice, describe_memory, explain
 from ..planning.twin import twin_of
 from ..settings.plan import PlanSettings
 from ..structure import find_blocks, unique_tensors
@@ -108,14 +108,6 @@ def _after_failure(plan: Plan) -> str:
         f"The plan has {in_units(needed)} for this job, so the rest of the card went to something that it cannot see, "
         f"such as the card's workspace.\n{describe_memory(plan)}\n{describe_advice(advice)}"
     )
-
-
-def explain(plan: Plan) -> str:
-    """Of one that does not fit."""
-    job, (rows, length, _) = plan.job, plan.job.shape
-    of_text = f" for a batch of {rows} x {length:,} tokens" if job.is_text else ""
-    needs = f"It needs {in_units(plan.peak.total)}{of_text}, and has {in_units(job.limit)}."
-    return f"{needs}\n{describe_memory(plan)}\n{describe_advice(cheapest_changes(job))}"
 
 
 def unmet_budget(plan: Plan) -> ValueError:

@@ -12,6 +12,7 @@ from ..batching.known import Foreign
 from ..batching.packing import Room
 from ..batching.pipeline import BatchPipeline, on_host
 from ..planning.plan import Job, Shape
+from ..planning.rehearsal import UntraceableError
 
 if TYPE_CHECKING:
     from .mixin import GaudiTrainerMixin
@@ -64,8 +65,17 @@ class Pass:
         new = Extent(max(old.rows, self.full_rows), *(length and self.width_for(length) for length in old[1:]))
         return pad(self.inputs, old, new, 0)
 
-    def job(self, base: Job, trainer: "GaudiTrainerMixin") -> Job:
+    def job(self, base: Job, trainer: "GaudiTrainerMixin", calls: int = 1) -> Job:
+        """For a loss that `calls` the model so often."""
+        if not self.inputs:
+            raise UntraceableError("This trainer's batches are not the model's inputs.")
         own_head = trainer._library.has_own_head(trainer.model) and trainer.args.chunked_loss is not False
         chunks = own_head or self.batches.chunks_loss(on_host(self.given), self.foreign)
         base = replace(base, settings=replace(base.settings, chunks_loss=chunks))
-        return replace(base, shape=self.shape()) if self.is_text else replace(base, batch=self.padded_inputs())
+        if self.is_text:
+            shape = self.shape()
+            return replace(base, shape=shape._replace(rows=shape.rows * calls))
+        inputs = self.padded_inputs().items()
+        return replace(
+            base, batch={name: torch.cat([value] * calls) if value.ndim else value for name, value in inputs}
+        )

@@ -62,7 +62,7 @@ class TrainingRun:
         self._to_deal: tuple[list[object], Count] | None = None  # a step's batches, until its first one runs
         self._dealt: list[DealtPass] = []  # the passes that are still to run
         self._metrics = PassMetrics()
-        self.budget = None if args.memory_budget is None else Budget(self, fit)
+        self.budget = None if args.memory_budget is None else Budget(trainer, fit)
         self.account = Account(self.device, Flops.of(fit.structure))
         self.is_ending, self.final_metrics = False, dict[str, float]()
         self._latest: Pass | None = None
@@ -179,9 +179,8 @@ class TrainingRun:
         ):
             loss = self.replicas.training_step(step, model, share, count)
         self.shapes.note(self.batches.shape)
-        self.account.note_pass(
-            self.batches.positions, self.budget.choice.recomputed if self.budget else self.fit.recomputed()
-        )
+        choice = self.budget.choice if self.budget else None
+        self.account.note_pass(self.batches.positions, choice.recomputed if choice else self.fit.recomputed())
         if self.replicas.count > 1:
             self.imbalance.note(self.batches.positions if share.row_weight else 0, first)
         if trainer.accelerator.sync_gradients:

@@ -32,7 +32,7 @@ ARGUMENTS = {
 }
 GENERATING = {"predict_with_generate": True, "generation_max_length": 5}
 WEIGHT_TOLERANCE, NUMBER_TOLERANCE = 5e-5, 1e-4
-MEASURED = re.compile("runtime|per_second|preparation_time|memory")  # differs from one run to the next
+MEASURED = re.compile("runtime|second|mfu|preparation_time|memory")  # differs from one run to the next
 
 
 @dataclass

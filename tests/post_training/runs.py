@@ -20,7 +20,7 @@ from ..trainer.compare import one_process, outcome
 trl = pytest.importorskip("trl")
 TRAINERS = ("SFT", "DPO", "KTO", "Reward", "GRPO")
 BATCH, GROUP = 4, 2
-_TIMES = ("runtime", "per_second", "step_time", "(GB)", "flos", "graph_compilations", "cpu_fallbacks", "imbalance")
+_TIMES = ("runtime", "second", "step_time", "(GB)", "flos", "graph_compilations", "cpu_fallbacks", "imbalance", "mfu")
 
 
 def tokenizer():

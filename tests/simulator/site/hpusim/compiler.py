@@ -37,12 +37,16 @@ def _tolerate_strides(graph, example_inputs):
 
 
 def hpu_backend(graph, example_inputs, **settings):
-    from torch._dynamo.backends.debugging import aot_eager
+    """It keeps for the backward pass what eager mode would, as `hpu_partition` in the bridge's partition_fn.py does."""
+    from torch._dynamo.backends.common import aot_autograd
+    from torch._functorch.partitioners import default_partition
 
     if is_lazy():
         raise RuntimeError("hpu_backend is available in eager mode only: set PT_HPU_LAZY_MODE=0")
     compilations.append(graph)
     start = time.perf_counter_ns()
-    compiled = aot_eager(graph, example_inputs, fw_compiler=_tolerate_strides, bw_compiler=_tolerate_strides)
+    compilers = {"fw_compiler": _tolerate_strides, "bw_compiler": _tolerate_strides}
+    backend = aot_autograd(**compilers, partition_fn=default_partition, keep_inference_input_mutations=True)
+    compiled = backend(graph, example_inputs)
     durations.append((time.perf_counter_ns() - start) // 1000)
     return compiled

@@ -34,6 +34,10 @@ def attend(q, k, v, mask, dropout_p, is_causal, scale):
         mask = mask & visible if mask.dtype == torch.bool else torch.where(visible, mask, -torch.inf)
         is_causal = False
     with torch.autocast("hpu", enabled=False):
+        # A compiled graph would get torch's plain form, which keeps the square of scores. The kernel does not.
+        if torch.compiler.is_compiling() and not dropout_p and (mask is None or mask.dtype == q.dtype):
+            flash = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
+            return flash(q, k, v, is_causal=is_causal, attn_mask=mask, scale=scale)[0]
         return torch.nn.functional.scaled_dot_product_attention(
             q, k, v, mask, dropout_p, is_causal, scale=scale, enable_gqa=q.shape[1] != k.shape[1]
         )
