@@ -58,6 +58,7 @@ bench: $(READY)
 	$(PIP) install --quiet matplotlib
 	$(BIN)/python benchmarks/balance.py $(DATA) --chart out/balance.svg; missed=$$?; \
 	$(BIN)/python benchmarks/capacity.py || missed=1; \
+	$(BIN)/python benchmarks/memory.py || missed=1; \
 	$(BIN)/python benchmarks/work.py $(firstword $(DATA)) $(if $(WORKERS),--workers $(WORKERS)) --chart out/work.svg \
 		&& exit $$missed
 

@@ -77,7 +77,7 @@ SETUPS = [
     "llama lora",
     "llama lora-all recompute",
     "llama lora compiled",
-    "llama full compiled recompute",
+    "llama full compiled",
     "llama full fp8",
     "llama lora fp8 accumulate",
     "llama lora fp8-weights",
@@ -109,7 +109,7 @@ SETUPS = [
     "mixtral lora zero3",
 ]
 BUDGETED = ["llama full", "llama lora", "llama lora fp8", "mixtral lora", "llama lora fsdp1", "llama lora fsdp2"]
-BUDGETED += ["llama full fsdp2", "llama lora ddp context", "llama lora zero3"]
+BUDGETED += ["llama full fsdp2", "llama lora ddp context", "llama lora zero3", "llama lora compiled"]
 
 
 def launch_of(setup: str) -> tuple[int, str]:
@@ -202,24 +202,27 @@ class StepTimes(hf.TrainerCallback):
         self.ends.append(time.perf_counter())
 
 
+def timed(words: str, folder: Path, steps: int) -> tuple[list[float], float]:
+    """The seconds of each step but the first, and the share of the work that was recomputed."""
+    start_afresh()
+    times, setup = StepTimes(), f"llama lora-all --use_cpu --bf16=False --max_seq_length=512 {words}"
+    metrics = trainer_for(setup, folder, steps, callbacks=[times]).train().metrics
+    return torch.tensor(times.ends, dtype=torch.float64).diff().tolist(), metrics["train_recompute_share"]
+
+
 def speed_ups(folder: Path) -> dict[str, float]:
     """On the CPU and in fp32. The routes take turns, and each figure is from the median of their steps."""
-    base = "llama lora-all --use_cpu --bf16=False --dtype=float32 --max_seq_length=512"
-    every = '--activation_checkpointing_kwargs={{"every_n_layers":%d}}'
-    half = planned(f"{base} recompute {every % 2}", folder)
-    routes = {
-        "all": "recompute",
-        "half": f"--memory_budget={half / 2**20 * 1.06:.1f}MiB",
-        "ample": "--memory_budget=2GiB",
-        "every second": f"recompute {every % 2}",
-    }
+    routes = {"all": "recompute", "ample": "--memory_budget=2GiB"}
+    routes["every second"] = 'recompute --activation_checkpointing_kwargs={{"every_n_layers":2}}'
+    half, budgets = (
+        timed(routes["every second"], folder, 1)[1],
+        (f"--memory_budget={n}MiB" for n in range(140, 400, 20)),
+    )
+    routes["half"] = next(budget for budget in budgets if timed(budget, folder, 1)[1] == half)
     seconds: dict[str, list[float]] = {name: [] for name in routes}
     for _ in range(3):
         for name, words in routes.items():
-            start_afresh()
-            setup, times = f"{base.replace('--dtype=float32', '')} {words}", StepTimes()
-            trainer_for(setup, folder, steps=6, callbacks=[times]).train()
-            seconds[name] += torch.tensor(times.ends, dtype=torch.float64).diff().tolist()
+            seconds[name] += timed(words, folder, 6)[0]
     return {name: statistics.median(seconds["all"]) / statistics.median(own) for name, own in seconds.items()}
 
 

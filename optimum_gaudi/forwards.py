@@ -63,6 +63,12 @@ def replaced_forward(module: nn.Module) -> Forward | None:
     return vars(module).get("forward")
 
 
+def forget_forward(module: nn.Module) -> None:
+    """Back to that of its class."""
+    for name in ("forward", "_stand_in"):
+        vars(module).pop(name, None)
+
+
 def wrap_forward(module: nn.Module, wrap: Callable[[Forward], Forward]) -> None:
     """The `forward` of the module's class, passed through a decorator."""
     vars(module)["forward"] = MethodType(wrap(type(module).forward), module)

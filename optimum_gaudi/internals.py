@@ -23,7 +23,7 @@ from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel, Shardin
 from torch.utils import _python_dispatch, _pytree
 from transformers import PreTrainedConfig, PreTrainedModel, TrainingArguments
 
-from .forwards import intercept_method
+from .forwards import forget_forward, intercept_method
 from .overrides import environment, override
 
 # For each library, the lowest version that we admit and the newest that the tests have run with.
@@ -180,8 +180,9 @@ def forget_takeovers(module: nn.Module) -> None:
     """Leave a module with nothing but its class's own `forward`."""
     for table in hook_tables(module):
         table.clear()
-    for name in vars(module).keys() & {"forward", "_compiled_call_impl", "_stand_in", "_runners"}:
-        del vars(module)[name]
+    vars(module).pop("_compiled_call_impl", None)
+    vars(module).pop("_runners", None)
+    forget_forward(module)
 
 
 def ignored_by_ddp(model: nn.Module) -> list[str]:

@@ -52,7 +52,7 @@ def flags_of(program):
             patch.syspath_prepend((ROOT / program).parent)
             runpy.run_path(str(ROOT / program), run_name="__main__")
     flags = set(FLAG.findall(text.getvalue()))
-    return flags | training_flags() if "--model_name_or_path" in flags else flags
+    return flags | training_flags() if "--model_name_or_path" in flags or program == "gaudi-plan" else flags
 
 
 @cache

@@ -127,6 +127,11 @@ def intercepted(
         yield
 
 
+def chunk_rows(head: nn.Linear, device_type: str, parts: int) -> int:
+    """The positions in a chunk, if so many ranks share the loss out."""
+    return max(_CHUNK_ELEMENTS.get(device_type, _ACCELERATOR_CHUNK_ELEMENTS) // parts // head.out_features, 1)
+
+
 def chunked_loss(
     model: nn.Module,
     head: nn.Linear,
@@ -144,8 +149,8 @@ def chunked_loss(
     def summed(hidden: torch.Tensor) -> torch.Tensor:
         positions, targets = (slots.tensor_split(parts)[own] for slots in (selection.positions, selection.targets))
         chosen = hidden.reshape(-1, hidden.shape[-1]).index_select(0, positions)
-        logits = _CHUNK_ELEMENTS.get(device_type or hidden.device.type, _ACCELERATOR_CHUNK_ELEMENTS) // parts
-        total = _SummedLoss.apply(chosen, head.weight, head.bias, targets, rule, max(logits // head.out_features, 1))
+        rows = chunk_rows(head, device_type or hidden.device.type, parts)
+        total = _SummedLoss.apply(chosen, head.weight, head.bias, targets, rule, rows)
         return group.all_gather(total).sum() if group else total
 
     def averaged(total: torch.Tensor, *_: object, num_items_in_batch: int | None = None, **__: object) -> torch.Tensor:

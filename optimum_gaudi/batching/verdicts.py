@@ -16,6 +16,10 @@ class Verdicts:
             self._said.add(message)
             warn_rank_zero(f"For {self.second_model}: {message}" if self.second_model else message)
 
+    def has_offered(self, option: str) -> bool:
+        """Whether a line has said that insisting on it would help."""
+        return not self.insists(option) and any(f"{option}=True" in message for message in self._said)
+
     def insists(self, option: str) -> bool:
         return bool(getattr(self.settings, option))
 

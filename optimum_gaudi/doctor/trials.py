@@ -112,6 +112,8 @@ def metrics() -> None:
     for name in ("graph_compilation", "cpu_fallback"):
         count = dict(metric(name).stats())["TotalNumber"]
         expect(int(count) >= 0, f"{name} counts {count}")
+    microseconds = dict(metric("graph_compilation").stats())["TotalTime"]
+    expect(microseconds >= 0, f"compiling has taken {microseconds} microseconds")
 
 
 def memory() -> None:

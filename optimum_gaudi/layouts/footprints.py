@@ -179,7 +179,7 @@ class _FsdpFootprint(Footprint):
         if not self.options.reshard_after_forward:
             return sum(map(missing, self.units)) + self.widest.size * (self.options.version == 2)
         own = 0 if block is None else missing(block)
-        if phase == "backward" and block is not None:
+        if phase == "backward pass" and block is not None:
             # The next block's weights arrive meanwhile, and FSDP2 still holds what it reduced last.
             return missing(ROOT) + own + self.widest.size + 4 * self.widest.trained * (self.options.version == 2)
         # FSDP2 gathers into a buffer, which it frees when it has the next one.
@@ -254,7 +254,8 @@ class _ZeroFootprint(Footprint):
 
     def checkpointed_optimizer(self) -> int:
         trained = sum(weight.values for weight in self.trained)
-        return 4 * trained + self._state(4 * trained, 4) + _stored(self.all.values())  # DeepSpeed saves the weights too
+        weights = self.trained if has_adapters(self.model) else self.all.values()  # DeepSpeed saves those again
+        return 4 * trained + self._state(4 * trained, 4) + _stored(weights)
 
     def describe(self) -> str:
         return f"ZeRO-{self.options.stage}"

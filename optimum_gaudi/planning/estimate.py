@@ -65,12 +65,10 @@ class Estimate(NamedTuple):
             gathered = held.gathered(phase, block, kept)
             if block is None:
                 logits = max(live - timeline.before_head, 0) if phase == "loss" else 0
-                yield peak(
-                    "the loss" if phase == "loss" else f"the {phase} pass", gradients, live - logits, gathered, logits
-                )
+                yield peak(f"the {phase}", gradients, live - logits, gathered, logits)
                 continue
             cost, pins = costs[block in choice.recomputed], 0 if block in choice.recomputed else held.pinned[block]
-            if phase == "forward":
+            if phase == "forward pass":
                 yield peak("the forward pass", gradients, live + cost.forward, gathered)
                 saved, casts, pinned = saved + cost.kept, casts + cost.casts, pinned + pins
             else:

@@ -14,7 +14,7 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 
 from ..batching.buckets import Batch
 from ..batching.calls import by_keyword
-from ..batching.chunked_loss import LogitRule, Selection, chunked_loss
+from ..batching.chunked_loss import LogitRule, Selection, chunk_rows, chunked_loss
 from ..batching.verdicts import Verdicts
 from ..context.attention import trading_heads
 from ..context.cut_call import Cutter
@@ -44,12 +44,14 @@ from ..structure import (
     unique_tensors,
 )
 from . import gaudi
-from .counting import Counter
+from .counting import Counter, holding
 from .trace import Timeline, Tracer
 from .twin import twin_of
 
 T = TypeVar("T")
 _CPU, _LIMIT = torch.device("cpu"), E4M3_LIMITS["gaudi2"]
+_TRACED_CHUNKS = 3
+_BYTES_AT_HEAD = 10  # for each value of a hidden state: its gradient, and two copies of that in fp32
 
 
 class UntraceableError(ValueError):
@@ -127,8 +129,8 @@ class Rehearsal:
         return Cutter(self.model, text_part(decoder), _AbsentGroup(size), host, cast(Verdicts, None))
 
     def trace(self, batch: Batch, inputs_need_gradients: bool) -> list[Timeline]:
-        """With FP8 there are two, since its first pass measures in full precision."""
-        timelines = [self._chunked_if_it_can(batch, inputs_need_gradients)]
+        """There are two if FP8 has scales to measure, which its first pass does in full precision."""
+        timelines = [] if self.fp8 and not self.fp8.layers else [self._chunked_if_it_can(batch, inputs_need_gradients)]
         if self.fp8:
             for layer in self.fp8.layers.values():
                 layer.measured = True
@@ -160,16 +162,27 @@ class Rehearsal:
                 stack.enter_context(intercept_forward(self.cutter.decoder, partial(_cut_call, self.cutter)))
             stack.enter_context(self.counter)
             stack.enter_context(self.counter.apart())
-            if chunks:
-                inner, labels = cast(PreTrainedModel, self.inner), batch["labels"].flatten()
-                selection, group = (
-                    Selection(torch.arange(len(labels)), labels.clone()),
-                    self.cutter.group if self.cutter else None,
-                )
-                head, device = inner.get_output_embeddings(), "hpu" if self.settings.on_gaudi else None
-                stack.enter_context(chunked_loss(inner, head, LogitRule(), selection, group, device))
+            stack.enter_context(self._chunking(batch["labels"].numel()) if chunks else nullcontext())
             tracer = Tracer(self.counter, self.blocks, self._computing, self.reentrant)
             return tracer.run(self.model, partial(self._loss, batch), self.footprint.holds_gradients)
+
+    @contextmanager
+    def _chunking(self, positions: int) -> Iterator[None]:
+        """All chunks are alike, so only the first few run. The others' hidden states and gradients are just held."""
+        inner, group = cast(PreTrainedModel, self.inner), self.cutter.group if self.cutter else None
+        head, parts = inner.get_output_embeddings(), self.settings.context_parallel_size
+        device_type = "hpu" if self.settings.on_gaudi else "cpu"
+        traced = torch.arange(min(positions, _TRACED_CHUNKS * parts * chunk_rows(head, device_type, parts)))
+
+        def hold_others(_: nn.Module, inputs: tuple[torch.Tensor]) -> torch.Tensor:
+            others = (positions - len(traced)) // parts
+            return holding(inputs[0], inputs[0].new_empty(others, head.in_features, _BYTES_AT_HEAD, dtype=torch.uint8))
+
+        with (
+            chunked_loss(inner, head, LogitRule(), Selection(traced, torch.ones_like(traced)), group, device_type),
+            head.register_forward_pre_hook(hold_others),
+        ):
+            yield
 
     @contextmanager
     def _computing(self) -> Iterator[None]:

@@ -18,7 +18,7 @@ def describe_memory(plan: Plan) -> str:
 def describe_choice(plan: Plan) -> str:
     choice, count = plan.choice, len(plan.estimate.footprint.blocks)
     said = f"{len(choice.recomputed)} of {count} blocks are recomputed"
-    if plan.estimate.footprint.keepable():
+    if plan.job.settings.memory_budget is not None and plan.estimate.footprint.keepable():
         outer = ", with the embeddings" if ROOT in choice.kept else ""
         said += f", and the frozen weights of {len(set(choice.kept) - {ROOT})} stay gathered{outer}"
     return said

@@ -20,7 +20,7 @@ from .counting import Counter, stand_in
 
 Call = tuple[tuple[object, ...], dict[str, object]]
 _PLAIN = bool | str | None
-Phase = Literal["forward", "loss", "backward"]
+Phase = Literal["forward pass", "loss", "backward pass"]
 
 
 class Cost(NamedTuple):
@@ -68,7 +68,7 @@ class Tracer:
         self.moments: list[Moment] = []
         self.kinds: dict[Hashable, _Kind] = {}
         self.fragile: set[int] = set()
-        self.phase: Phase = "forward"
+        self.phase: Phase = "forward pass"
         self.before_head = 0
 
     def run(self, model: nn.Module, loss: Callable[[], torch.Tensor], holds_gradients: bool) -> Timeline:
@@ -112,10 +112,10 @@ class Tracer:
         if key not in self.kinds:
             self.kinds[key] = self._study(block, forward, (positional, keywords))
         costs, outputs, passed_on = self.kinds[key]
-        self._begin("forward", number, costs)
+        self._begin("forward pass", number, costs)
         new = [tensor for tensor in tensors_in(outputs) if id(tensor) not in passed_on]
         trained = torch.zeros((), requires_grad=_is_trained(block))
-        made = list(stand_in(new, [trained, *inputs], partial(self._begin, "backward", number, costs)))
+        made = list(stand_in(new, [trained, *inputs], partial(self._begin, "backward pass", number, costs)))
         self.before_head = self.counter.tally.live
         return map_tensors(lambda t: inputs[passed_on[id(t)]] if id(t) in passed_on else made.pop(0), outputs)
 

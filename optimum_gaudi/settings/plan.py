@@ -25,7 +25,6 @@ class ZeroOptions:
     offloads_optimizer: bool
     offloads_weights: bool
     contiguous_gradients: bool
-    overlaps: bool
     reduce_bucket: int
     persistent: int  # a weight of up to this size is never partitioned
     live: int  # the most that stays gathered, because it was fetched early or will be used again soon
@@ -54,7 +53,6 @@ class ZeroOptions:
             offloads_optimizer=offloads("optimizer"),
             offloads_weights=offloads("param") and stage == 3,
             contiguous_gradients=bool(zero.get("contiguous_gradients", True)),
-            overlaps=bool(zero.get("overlap_comm", stage == 3)),
             reduce_bucket=size("reduce_bucket_size", 5e8, width**2),
             persistent=size("stage3_param_persistence_threshold", 1e5, 10 * width),
             live=max(size("stage3_max_live_parameters", 1e9), size("stage3_max_reuse_distance", 1e9) // 2),

@@ -112,28 +112,27 @@ class Account:
         verdict = f"No waste takes more than {_WORTH_NAMING:.0%} of the time."
         if (share := wasted[largest] / total) > _WORTH_NAMING:
             name = _ACTIVITIES.get(largest, largest)
-            verdict = f"The largest waste is {name}, at {share:.0%} of the time. {_cure(largest, run)}."
+            verdict = f"The largest waste is {name}, at {share:.0%} of the time. Try {_cure(largest, run)}."
         table = "".join(f"\n  {topic + ':':<11}{text}" for topic, text in lines.items())
         warn_rank_zero(f"Account of this run:{table}\n  {verdict}")
 
 
 def _cure(waste: str, run: "TrainingRun") -> str:
-    args, shortcuts = run.trainer.args, run.batches.shortcuts
-    many_shapes = len(run.shapes.shapes) > 2 or not run.device.compiles
-    may_pack = shortcuts.decoder is not None and shortcuts.packer is None and not args.skip_padding
-    may_balance = shortcuts.decoder is not None and run.balancer is None and not args.balance_steps
-    options = {
-        "data": (True, f"--dataloader_num_workers {max(2 * args.dataloader_num_workers, 4)}", ""),
-        "compiling": (
-            many_shapes,
-            "--shape_buckets with one or two lengths",
-            "--torch_compile False if runs are short",
-        ),
-        "evaluation": (args.eval_strategy == "steps", "a larger --eval_steps", "a smaller evaluation set"),
-        "saving": (not args.async_save, "--async_save True", "a larger --save_steps"),
-        "padding": (may_pack, "--skip_padding True", "--train_sampling_strategy group_by_length"),
-        "recompute": (args.memory_budget is None, "--memory_budget 0.9", "a larger --memory_budget or a smaller batch"),
-        "imbalance": (may_balance, "--balance_steps True", "a larger --gradient_accumulation_steps"),
-    }
-    applies, cure, otherwise = options[waste]
-    return f"Try {cure if applies else otherwise}"
+    args, verdicts = run.trainer.args, run.batches.verdicts
+
+    def turning_on(option: str) -> str | None:
+        """None if it is on, or if insisting on it would be an error."""
+        if getattr(args, option) is False:
+            return f"leaving out --{option} False"
+        return f"--{option} True" if verdicts.has_offered(option) else None
+
+    few_shapes = len(run.shapes.shapes) <= 2 and run.device.compiles
+    return {
+        "data": f"--dataloader_num_workers {max(2 * args.dataloader_num_workers, 4)}",
+        "compiling": "--torch_compile False for so short a run" if few_shapes else "--shape_buckets with few lengths",
+        "evaluation": "a larger --eval_steps" if args.eval_strategy == "steps" else "a smaller evaluation set",
+        "saving": "a larger --save_steps" if args.async_save else "--async_save True",
+        "padding": turning_on("skip_padding") or "--train_sampling_strategy group_by_length",
+        "recompute": "--memory_budget 0.9" if args.memory_budget is None else "a larger --memory_budget",
+        "imbalance": turning_on("balance_steps") or "a larger --gradient_accumulation_steps",
+    }[waste]

@@ -139,7 +139,7 @@ def dataset_lengths(trainer: "GaudiTrainerMixin", most_rows: int | None = None) 
 
 def _is_plain_table(rows: object) -> bool:
     """Whether it is a `Dataset` of the datasets library that has no transform, and lists of tokens."""
-    if (datasets := sys.modules.get("datasets")) is None or type(rows) is not datasets.Dataset:
+    if type(rows).__module__ != "datasets.arrow_dataset":
         return False
     table = cast("Dataset", rows)
     return table.format["type"] != "custom" and hasattr(table.features.get("input_ids"), "feature")

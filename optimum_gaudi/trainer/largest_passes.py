@@ -33,4 +33,4 @@ class LargestPasses:
     def block_calls(self) -> int:
         """In one forward pass."""
         moments = self.traced[-1][1].timelines[0].moments
-        return sum(moment.phase == "forward" and moment.block is not None for moment in moments)
+        return sum(moment.phase == "forward pass" and moment.block is not None for moment in moments)

@@ -66,9 +66,18 @@ def test_padding_is_what_was_computed_in_vain(job):
     rows, run = long_rows([10, 30] * 12), job(train_sampling_strategy="sequential", skip_padding=False)
     metrics, said = trained(run, train_dataset=rows)
     assert metrics["train_padding_share"] == pytest.approx(1 / 3, abs=1e-3)
-    assert "The largest waste is padding" in said and "--skip_padding True" in said
+    assert "The largest waste is padding" in said and "leaving out --skip_padding False" in said
     assert trained(run.but(skip_padding=None), train_dataset=rows)[0]["train_padding_share"] < 0.05
     assert "train_mfu" not in metrics  # a CPU has no published peak
+
+
+@pytest.mark.host
+@pytest.mark.parametrize(
+    ("kind", "lora", "flag"), [("llama", {"dropout": 0.1}, "--skip_padding True"), ("bloom", False, "group_by_length")]
+)
+def test_insisting_is_advised_only_where_it_would_work(job, kind, lora, flag):
+    rows = long_rows([4, 30] * 12)
+    assert flag in trained(job(kind, lora, train_sampling_strategy="sequential", max_steps=2), train_dataset=rows)[1]
 
 
 @pytest.mark.host
@@ -98,7 +107,7 @@ def test_imbalance_and_the_rate_of_each_card(job, on_layout):
         assert metrics["train_tokens_per_second_per_device"] == pytest.approx(
             metrics["train_tokens_per_second"] / 2, 1e-3
         )
-    assert "--balance_steps True" in results[0][1] and not results[1][1]
+    assert "--balance_steps False" in results[0][1] and not results[1][1]
 
 
 @pytest.mark.host

@@ -20,7 +20,8 @@ from ..trainer.compare import one_process, outcome
 trl = pytest.importorskip("trl")
 TRAINERS = ("SFT", "DPO", "KTO", "Reward", "GRPO")
 BATCH, GROUP = 4, 2
-_TIMES = ("runtime", "second", "step_time", "(GB)", "flos", "graph_compilations", "cpu_fallbacks", "imbalance", "mfu")
+_TIMES = ("runtime", "second", "step_time", "(GB)", "flos", "graph_compilations", "cpu_fallbacks", "imbalance")
+_TIMES += ("mfu", "_share")  # the account is of one call of train
 
 
 def tokenizer():
