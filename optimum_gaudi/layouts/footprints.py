@@ -158,7 +158,9 @@ class _FsdpFootprint(Footprint):
         if self.options.cpu_offload:
             self.on_host, own, own_trained = own + own_trained + self._state(own_trained), 0, 0
             self.by_block.clear()
-        self.weights, self.buckets = own + _stored(whole) + self.buffers, 0
+        self.weights = own + _stored(whole) + self.buffers
+        # The gradients of a block that is no unit wait whole for the root's.
+        self.buckets = sum(w.values * w.used for w in units[ROOT] if w.trained and w.block != ROOT)
         self.gradients = own_trained + _stored(weight for weight in whole if weight.trained)
         self.optimizer = self._state(self.gradients)
         plain = self.options.version == 1 and all(weight.stored == 4 for weight in self.trained)
