@@ -36,7 +36,7 @@ MODELS = {
     "llama": hf.LlamaConfig(**SIZES),
     "qwen3": hf.Qwen3Config(**SIZES | {"vocab_size": 16384}, head_dim=32, tie_word_embeddings=True),
     "gemma2": hf.Gemma2Config(**SIZES, head_dim=32, sliding_window=128),
-    "gpt2": hf.GPT2Config(n_embd=256, n_layer=6, n_head=8, vocab_size=2048, attn_pdrop=0.0),
+    "gpt2": hf.GPT2Config(n_embd=256, n_layer=6, n_head=8, vocab_size=2048),
     "mixtral": hf.MixtralConfig(**EXPERTS),
     "gpt_oss": hf.GptOssConfig(**EXPERTS, head_dim=32, num_experts_per_tok=2),
 }

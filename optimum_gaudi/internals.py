@@ -37,6 +37,7 @@ TESTED = {
 
 _HOOKS = "_forward_pre_hooks _forward_hooks _backward_pre_hooks _backward_hooks"
 _GLOBAL_HOOKS = "_global_forward_pre_hooks _global_forward_hooks _global_backward_pre_hooks _global_backward_hooks"
+_STEP_HOOKS = "_optimizer_step_pre_hooks _optimizer_step_post_hooks"
 # For each upstream module, the names that it must still have, or use in its functions.
 NAMES = {
     "accelerate.accelerator": "_is_accelerate_prepared",
@@ -58,6 +59,7 @@ NAMES = {
     "torch.nn.modules.batchnorm": "_BatchNorm",
     "torch.nn.modules.module": f"_call_impl _compiled_call_impl _modules _parameters {_HOOKS} {_GLOBAL_HOOKS}",
     "torch.nn.parallel.distributed": "_ddp_params_and_buffers_to_ignore",
+    "torch.optim.optimizer": _STEP_HOOKS,
     "transformers.core_model_loading": "_weight_conversions",
     "transformers.distributed.fsdp": "_is_fsdp_managed_module",
     "transformers.configuration_utils": """_attn_implementation_internal _experts_implementation
@@ -205,6 +207,10 @@ def hook_tables(module: nn.Module | None) -> list[dict[int, Callable[..., object
 def gradient_hooks(weight: torch.Tensor) -> list[Callable[..., object]]:
     """Those that run in each backward pass."""
     return [*(weight._backward_hooks or {}).values(), *(weight._post_accumulate_grad_hooks or {}).values()]
+
+
+def step_hooks(optimizer: object) -> list[Callable[..., object]]:
+    return [hook for name in _STEP_HOOKS.split() for hook in getattr(optimizer, name, {}).values()]
 
 
 def tensor_version(tensor: torch.Tensor) -> int:

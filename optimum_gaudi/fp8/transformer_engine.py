@@ -8,7 +8,7 @@ import io
 import os
 import pickle
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, MutableMapping
 from contextlib import AbstractContextManager
 from functools import partial
 from importlib import import_module
@@ -17,12 +17,15 @@ from typing import Any
 
 import torch
 from torch import nn
+from transformers import PreTrainedModel
 
 from ..internals import Checkpoint
+from ..messages import warn_rank_zero
 from .engine import Engine, Kernel
 from .recipe import Recipe
 
 IMPORT_PATHS = ("intel_transformer_engine", "habana_frameworks.torch.hpex.experimental.transformer_engine")
+INNER_OUTPUTS = ("output_router_logits", "output_attentions")  # hooks inside a block collect these
 
 
 def _import_engine() -> ModuleType:
@@ -45,6 +48,7 @@ class TransformerEngine(Engine):
     def __init__(self, recipe: Recipe, device: torch.device, minimize_memory: bool) -> None:
         self._package, self.minimize_memory = _import_engine().__name__, minimize_memory
         self.traceable = os.environ.get("PT_TE_CUSTOM_OP") == "1"
+        self._said, self._flags = set[str](), dict[str, object]()
         super().__init__(recipe, device)
 
     def start(self, recipe: Recipe) -> None:
@@ -75,10 +79,23 @@ class TransformerEngine(Engine):
         with torch.enable_grad(), self.te.fp8_autocast(enabled=True, force_measurement=True, fp8_recipe=self.scaling):
             forward().backward(gradient)
 
+    def adapt_checkpointing(self, model: nn.Module) -> None:
+        self._flags = configured_outputs(model)
+        super().adapt_checkpointing(model)
+
     def adapted(self, stock: Checkpoint) -> Checkpoint:
         return stock if getattr(stock, "func", None) == self._checkpoint else partial(self._checkpoint, stock)
 
     def _checkpoint(self, stock: Checkpoint, function: Callable[..., object], *inputs: object) -> object:
+        if reason := against_reentering(self._flags | getattr(function, "keywords", {})):
+            if reason not in self._said:
+                self._said.add(reason)
+                warn_rank_zero(
+                    f"Blocks that {reason} keep their activations, since the re-entrant checkpoints that Intel's "
+                    "engine needs would lose those gradients. With fp8=False they can be recomputed."
+                )
+            return function(*inputs)
+
         def marked(*inputs: object) -> object:
             with self.te.distributed.activation_checkpointing():
                 return function(*inputs)
@@ -88,6 +105,20 @@ class TransformerEngine(Engine):
         if isinstance(inputs[0], torch.Tensor) and inputs[0].is_floating_point() and not inputs[0].requires_grad:
             inputs = (inputs[0].detach().requires_grad_(), *inputs[1:])
         return stock(marked, *inputs, use_reentrant=True)
+
+
+def configured_outputs(model: nn.Module) -> dict[str, object]:
+    """Those of `INNER_OUTPUTS` that a config turns on, as keywords of a call."""
+    configs = [module.config for module in model.modules() if isinstance(module, PreTrainedModel)]
+    return {flag: True for flag in INNER_OUTPUTS if any(getattr(config, flag, False) for config in configs)}
+
+
+def against_reentering(keywords: Mapping[str, object]) -> str | None:
+    """From the keywords of a block's call. Such a checkpoint passes gradients through its plain outputs only."""
+    if flag := next(filter(keywords.get, INNER_OUTPUTS), None):
+        return f"run with {flag}=True"
+    shared = next((name for name, value in keywords.items() if isinstance(value, MutableMapping)), None)
+    return shared and f"share tensors through {shared}"
 
 
 def read_state(module: nn.Module) -> tuple[str, object]:

@@ -83,6 +83,15 @@ class Footprint:
         return trained if at_once else 2 * largest
 
     @property
+    def moments(self) -> int:
+        """The part of the optimizer that its first step makes."""
+        return self.optimizer
+
+    @property
+    def before_first_step(self) -> int:
+        return self.weights + self.buckets
+
+    @property
     def holds_gradients(self) -> bool:
         """Whether a new gradient stays as it is until its block is done, or is added to an earlier one at once."""
         return not self.accumulates
@@ -216,6 +225,14 @@ class _ZeroFootprint(Footprint):
     def holds_gradients(self) -> bool:
         return self.options.stage < 2 and not self.accumulates
 
+    @property
+    def moments(self) -> int:
+        return max(self.optimizer - self.masters, 0)
+
+    @property
+    def before_first_step(self) -> int:
+        return self.weights + self.masters + (self.gradients + self.buckets) * self.shards_weights
+
     def dtypes(self, weight: torch.Tensor) -> tuple[torch.dtype, torch.dtype]:
         return self.options.dtype, self.options.dtype
 
@@ -225,7 +242,8 @@ class _ZeroFootprint(Footprint):
         trained, everything = sum(weight.values for weight in self.trained), _stored(self.all.values())
         own, bucket = trained // cards, min(options.reduce_bucket, trained)
         self.weights = everything + self.buffers
-        self.optimizer = 4 * own + self._state(4 * own, 4)  # with the fp32 masters
+        self.masters = 4 * own
+        self.optimizer = self.masters + self._state(self.masters, 4)
         self.gradients = size * (own if options.stage > 1 else trained)
         # Gradients wait in a bucket, and are copied once more to be reduced. A contiguous one has its full size.
         self.buckets = size * (2 * bucket + options.contiguous_gradients * max(options.reduce_bucket - bucket, 0))

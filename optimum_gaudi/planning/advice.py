@@ -4,17 +4,16 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
-from torch import nn
-
 from ..batching.limits import UNLIMITED, Limits
 from ..settings.fsdp import FsdpOptions
 from ..structure import has_adapters
 from .estimate import Choice
 from .plan import Job, Plan, checkpointable
+from .rehearsal import UntraceableError
 
 _ADVISED_BUDGET = 0.9  # leaves the card some room for what a plan cannot know
-_ADVISED_RANK = 16
-_MOST_ROWS, _MOST_TOKENS, _LENGTH_STEP = 4096, 2**20, 64
+MOST_TOKENS = 2**24  # in a batch that can be traced
+_MOST_ROWS, _LONGEST, _LENGTH_STEP = 4096, 2**20, 64
 
 
 class Change(NamedTuple):
@@ -23,10 +22,10 @@ class Change(NamedTuple):
     caveat: str = ""  # how it changes the result
 
 
-def cheapest_changes(job: Job, with_lora: Callable[[int], nn.Module] | None = None) -> tuple[list[Change], Plan] | None:
+def cheapest_changes(job: Job, lora: Callable[[], Change | None] = lambda: None) -> tuple[list[Change], Plan] | None:
     """Takes changes, the cheapest first, until the job fits. Then it drops those that were not needed after all."""
     taken: list[Change] = []
-    for change in _changes(job, with_lora):
+    for change in _changes(job, lora):
         taken = [*(other for other in taken if _option(other) != _option(change)), change]
         try:
             if plan := _fitting(job, taken):
@@ -64,7 +63,7 @@ def _setting(flags: str, caveat: str = "", **values: object) -> Change:
     return Change(flags, lambda job: replace(job, settings=replace(job.settings, **values)), caveat)  # type: ignore[arg-type]
 
 
-def _changes(job: Job, with_lora: Callable[[int], nn.Module] | None) -> Iterator[Change]:
+def _changes(job: Job, lora: Callable[[], Change | None]) -> Iterator[Change]:
     """Those that keep the result come first, in the order of the time that they cost."""
     settings, blocks, is_text = job.settings, checkpointable(job.structure), job.is_text
     cuts_rows = is_text and settings.tensor_parallel_size == 1
@@ -84,9 +83,8 @@ def _changes(job: Job, with_lora: Callable[[int], nn.Module] | None) -> Iterator
             yield _setting(f"--context_parallel_size {size}", caveat, context_parallel_size=size)
     if settings.mixed_precision == "no":
         yield _setting("--bf16 True", "It computes in bf16.", mixed_precision="bf16")
-    if with_lora and not has_adapters(job.structure):
-        caveat = "It trains adapters in place of all weights."
-        yield Change(f"--lora_rank {_ADVISED_RANK}", lambda j: replace(j, structure=with_lora(_ADVISED_RANK)), caveat)
+    if not has_adapters(job.structure) and (adapters := lora()):
+        yield adapters
     if not settings.fp8_frozen_weights and settings.deepspeed is None and settings.tensor_parallel_size == 1:
         yield _setting("--fp8_frozen_weights True", "It rounds the frozen weights.", fp8_frozen_weights=True)
     length = job.shape.length
@@ -124,13 +122,20 @@ def _with_length(length: int) -> Callable[[Job], Job]:
 
 def largest_batch(plan: Plan) -> int:
     shape = plan.job.shape
-    return _largest(plan, lambda rows: replace(plan.job, shape=shape._replace(rows=rows)), shape.rows, _MOST_ROWS, 1)
+    return _largest(
+        plan,
+        lambda rows: replace(plan.job, shape=shape._replace(rows=rows)),
+        shape.rows,
+        min(_MOST_ROWS, MOST_TOKENS // shape.length),
+        1,
+    )
 
 
 def largest_length(plan: Plan) -> int:
     """Within the model's own positions, unless the job is beyond those already."""
     length, positions = plan.job.shape.length, Limits.of(plan.job.structure).longest
-    most = positions if length <= positions < UNLIMITED else _MOST_TOKENS
+    most = positions if length <= positions < UNLIMITED else _LONGEST
+    most = min(most, MOST_TOKENS // plan.job.shape.rows)
     return _largest(plan, lambda length: _with_length(length)(plan.job), length, most, _LENGTH_STEP)
 
 
@@ -143,7 +148,10 @@ def _largest(plan: Plan, sized: Callable[[int], Job], start: int, most: int, ste
     fitting, beyond, limit = start, most + 1, plan.job.limit
     latest, size = (start, least(plan)), min(2 * start, most)
     while fitting < size < beyond:
-        earlier, latest = latest, (size, least(sized(size).plan()))
+        try:
+            earlier, latest = latest, (size, least(sized(size).plan()))
+        except UntraceableError:  # the model does not take that length
+            break
         fitting, beyond = (size, beyond) if latest[1] <= limit else (fitting, size)
         slope = (latest[1] - earlier[1]) / (latest[0] - earlier[0])
         guess = int(size + (limit - latest[1]) / slope) if slope > 0 else 8 * size

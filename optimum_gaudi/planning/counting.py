@@ -79,6 +79,8 @@ class Counter(TorchDispatchMode):
             return operation(*positional, **named)
         if operation is torch.ops.aten.topk.default and not real:
             return self._routed(*cast(tuple[torch.Tensor, int], positional))
+        if operation is torch.ops.aten.embedding.default and not isinstance(inputs[1], FakeTensor):
+            _require_rows(*inputs[:2])
         if str(operation) == "aten._grouped_mm.default":  # its fake form takes only bf16, unlike the real one
             return self._grouped_product(*inputs[:3])
         try:
@@ -105,6 +107,11 @@ class Counter(TorchDispatchMode):
         noise = torch.rand(scores.movedim(dim, -1).shape, generator=torch.Generator().manual_seed(0))
         chosen = (noise ** torch.linspace(0.5, 1.5, noise.shape[-1])).topk(count).indices.movedim(-1, dim).contiguous()
         return self.fake(chosen.to(scores.dtype)), chosen
+
+
+def _require_rows(table: torch.Tensor, indices: torch.Tensor) -> None:
+    if indices.numel() and (last := int(indices.max())) >= len(table):
+        raise IndexError(f"an embedding has {len(table):,} rows, and these inputs need {last + 1:,}")
 
 
 def _zeros_for_fakes(tensor: torch.Tensor) -> torch.Tensor:

@@ -9,7 +9,6 @@ from torch import nn
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from ..batching.buckets import Batch
-from ..internals import BatchNorm
 from ..settings.plan import PlanSettings
 from ..settings.sizes import budget_in_bytes
 from ..structure import find_blocks, pretrained_model
@@ -92,9 +91,7 @@ class Job:
 
     def settled(self, estimate: Estimate) -> dict[int, bool]:
         """The blocks that a budget must leave as they are, and whether those are recomputed."""
-        blocks = find_blocks(self.structure)
-        keep_statistics = {n for n, b in enumerate(blocks) if any(isinstance(m, BatchNorm) for m in b.modules())}
-        fixed = set(range(len(blocks))) - checkpointable(self.structure) | keep_statistics | self.watched
+        fixed = set(range(len(find_blocks(self.structure)))) - checkpointable(self.structure) | self.watched
         return {n: n in self.recomputed for n in fixed.union(*(timeline.fragile for timeline in estimate.timelines))}
 
 

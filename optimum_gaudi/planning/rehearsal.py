@@ -28,6 +28,7 @@ from ..fp8.layers import Fp8Layers
 from ..fp8.recipe import E4M3_LIMITS, Recipe
 from ..fp8.stored import E4M3
 from ..fp8.stored_products import StoredProducts, emulated_gemm
+from ..fp8.transformer_engine import configured_outputs
 from ..internals import attention_name, set_attention_name, tensors_in, uses_attention_registry
 from ..layouts.footprints import footprint_of
 from ..layouts.quantized import packed_layers
@@ -64,6 +65,7 @@ class Rehearsal:
         self.model, self.settings, self.counter = twin_of(structure), settings, Counter()
         self.inner, self.blocks = pretrained_model(self.model), find_blocks(self.model)
         self.reentrant = settings.fp8 and settings.on_gaudi
+        self.flags = configured_outputs(self.model)  # which the trace leaves out
         self._simplify()
         if settings.tensor_parallel_size > 1:
             shapes = local_shapes(self.model, settings.tensor_parallel_size)
@@ -163,7 +165,7 @@ class Rehearsal:
             stack.enter_context(self.counter)
             stack.enter_context(self.counter.apart())
             stack.enter_context(self._chunking(batch["labels"].numel()) if chunks else nullcontext())
-            tracer = Tracer(self.counter, self.blocks, self._computing, self.reentrant)
+            tracer = Tracer(self.counter, self.blocks, self._computing, self.reentrant, self.flags)
             return tracer.run(self.model, partial(self._loss, batch), self.footprint.holds_gradients)
 
     @contextmanager

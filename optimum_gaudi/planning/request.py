@@ -1,8 +1,10 @@
 """From what `gaudi-plan` was asked to a job, with a model that is built from its config alone."""
 
 from argparse import Namespace
+from contextlib import suppress
 from copy import deepcopy
-from functools import cache
+from dataclasses import replace
+from functools import partial
 from typing import cast
 
 import torch
@@ -19,8 +21,11 @@ from ..settings.offline import OfflineArguments
 from ..settings.plan import PlanSettings
 from ..settings.resolve import device_settings, require_divisors
 from ..settings.sizes import read_size
+from .advice import MOST_TOKENS, Change
 from .plan import Job, Shape, checkpointable
 from .twin import twin_of
+
+_ADVISED_RANK = 16
 
 
 class Request:
@@ -33,24 +38,37 @@ class Request:
         require_divisors(arguments, options.world_size)
         settings = PlanSettings.of(arguments, device_settings(arguments), options.world_size, on_gaudi=True)
         self.config = _config(self.name, options.trust_remote_code)
-        self.structure = cache(self._structure)
-        structure = self.structure(options.lora_rank)
+        structure = self._structure(options.lora_rank, options.lora_target_modules)
         recomputed = checkpointable(structure) if arguments.activation_checkpointing else frozenset()
         if arguments.activation_checkpointing and not recomputed:
             raise ValueError(f"{self.name} does not support activation checkpointing. Drop the option.")
         every = cast(dict[str, int], arguments.activation_checkpointing_kwargs).get("every_n_layers", 1)
         require_count(every, "every_n_layers", 1)
         shape = Shape(arguments.per_device_train_batch_size, options.max_seq_length)
+        if shape.rows * shape.length > MOST_TOKENS:
+            raise ValueError(
+                f"A batch of {shape.rows:,} x {shape.length:,} tokens is more than the {MOST_TOKENS:,} that can be "
+                "planned. Lower --per_device_train_batch_size or --max_seq_length."
+            )
         recomputed = frozenset(sorted(recomputed)[::every])
         self.job = Job(structure, settings, capacity, shape, recomputed, self._other_inputs(structure, shape))
 
-    def _structure(self, lora_rank: int | None) -> nn.Module:
+    def with_lora(self) -> Change | None:
+        """For the advice. PEFT has no layers of its own choice for some models."""
+        for targets, flag in ((None, ""), (["all-linear"], " --lora_target_modules all-linear")):
+            with suppress(ValueError):
+                adapted = partial(replace, structure=self._structure(_ADVISED_RANK, targets))
+                caveat = "It trains adapters in place of all weights."
+                return Change(f"--lora_rank {_ADVISED_RANK}{flag}", adapted, caveat)
+        return None
+
+    def _structure(self, lora_rank: int | None, targets: list[str] | None) -> nn.Module:
         options = self.options
         dtype = getattr(torch, options.dtype or ("bfloat16" if lora_rank else "float32"))
         kind = getattr(transformers, (self.config.architectures or ["none"])[0], AutoModelForCausalLM)
-        remote = {} if issubclass(kind, PreTrainedModel) else {"trust_remote_code": options.trust_remote_code}
         with torch.device("meta"):
             try:
+                remote = {} if issubclass(kind, PreTrainedModel) else {"trust_remote_code": options.trust_remote_code}
                 model = from_config(kind)(deepcopy(self.config), dtype=dtype, **remote)
             except Exception as error:  # whatever a model's own code raises
                 raise ValueError(
@@ -58,19 +76,19 @@ class Request:
                     "and that its 'architectures' names a class of transformers."
                 ) from error
             model.config.use_cache = False  # as the trainer sets it
-            return twin_of(self._with_lora(model, lora_rank) if lora_rank else model)
+            return twin_of(self._adapted(model, lora_rank, targets) if lora_rank else model)
 
-    def _with_lora(self, model: PreTrainedModel, rank: int) -> nn.Module:
+    def _adapted(self, model: PreTrainedModel, rank: int, names: list[str] | None) -> nn.Module:
         try:
             import peft
         except ImportError:
             raise ValueError("--lora_rank needs PEFT: pip install 'optimum-gaudi[peft]'") from None
-        names, dropout = self.options.lora_target_modules, self.options.lora_dropout
+        dropout = self.options.lora_dropout
         targets = "all-linear" if names == ["all-linear"] else names
         config = peft.LoraConfig(r=rank, target_modules=targets, lora_dropout=0.05 if dropout is None else dropout)
         try:
             return peft.get_peft_model(model, config)
-        except ValueError as error:
+        except (ValueError, TypeError) as error:
             raise ValueError(
                 f"LoRA cannot be added to {self.name} ({in_one_line(error)}). Name its layers with "
                 "--lora_target_modules, or pass all-linear."

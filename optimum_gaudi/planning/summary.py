@@ -31,7 +31,7 @@ def summarize(request: Request) -> Summary:
     held, is_text = plan.estimate.footprint, job.is_text
     host, disk = _host_memory(request), _disk(request)
     gathered = held.gathered_per_pass(plan.choice.kept) * settings.gradient_accumulation_steps
-    advice = None if plan.fits else cheapest_changes(job, request.structure)
+    advice = None if plan.fits else cheapest_changes(job, request.with_lora)
     largest = {"batch": largest_batch(plan), "length": largest_length(plan)} if plan.fits and is_text else None
     mask = in_units(3 * rows * length**2)
     unknown = [*_UNKNOWN, f"Rows are taken to be full. Padded or packed ones add a mask of about {mask}."]

@@ -4,6 +4,7 @@ Only one block of each kind really runs, once as it is and once recomputed. The 
 takes no longer than a shallow one, and one timeline serves every choice of blocks to recompute.
 """
 
+import copy
 from collections.abc import Callable, Hashable
 from contextlib import AbstractContextManager, ExitStack
 from functools import partial
@@ -15,7 +16,8 @@ from torch.utils.checkpoint import checkpoint
 from transformers import Cache
 
 from ..forwards import Forward, intercept_forward, replaced_forward
-from ..internals import map_tensors, tensors_in
+from ..fp8.transformer_engine import against_reentering
+from ..internals import map_tensors, tensor_version, tensors_in
 from .counting import Counter, stand_in
 
 Call = tuple[tuple[object, ...], dict[str, object]]
@@ -53,6 +55,7 @@ class _Kind(NamedTuple):
     costs: tuple[Cost, ...]
     outputs: object
     passed_on: dict[int, int]  # for an output that is an input, by its id: which input
+    fragile: bool
 
 
 class Tracer:
@@ -62,8 +65,10 @@ class Tracer:
         blocks: list[nn.Module],
         computing: Callable[[], AbstractContextManager[object]],
         reentrant: bool,
+        flags: dict[str, object],
     ) -> None:
-        """`computing` spans a forward pass, or the recompute of one."""
+        """`computing` spans a forward pass, or the recompute of one. The real blocks would also get the `flags`."""
+        self.flags = flags
         self.counter, self.blocks, self.computing, self.reentrant = counter, blocks, computing, reentrant
         self.moments: list[Moment] = []
         self.kinds: dict[Hashable, _Kind] = {}
@@ -104,17 +109,16 @@ class Tracer:
 
     def _block(self, number: int, forward: Forward, /, *positional: object, **keywords: object) -> object:
         block, inputs = self.blocks[number], tensors_in((positional, keywords))
-        # A recompute would fill such a cache twice, and a re-entrant one follows no gradient to a keyword.
-        lost = self.reentrant and any(tensor.requires_grad for tensor in tensors_in(keywords))
-        if lost or any(isinstance(value, Cache) for value in positional):
-            self.fragile.add(number)
         key = _signature(block), tuple((tensor.shape, tensor.dtype, tensor.requires_grad) for tensor in inputs)
         if key not in self.kinds:
             self.kinds[key] = self._study(block, forward, (positional, keywords))
-        costs, outputs, passed_on = self.kinds[key]
+        costs, outputs, passed_on, fragile = self.kinds[key]
+        if fragile:
+            self.fragile.add(number)
         self._begin("forward pass", number, costs)
         new = [tensor for tensor in tensors_in(outputs) if id(tensor) not in passed_on]
-        trained = torch.zeros((), requires_grad=_is_trained(block))
+        prefixed = any(cache.get_seq_length() for cache in _caches((positional, keywords)))
+        trained = torch.zeros((), requires_grad=_is_trained(block) or prefixed)
         made = list(stand_in(new, [trained, *inputs], partial(self._begin, "backward pass", number, costs)))
         self.before_head = self.counter.tally.live
         return map_tensors(lambda t: inputs[passed_on[id(t)]] if id(t) in passed_on else made.pop(0), outputs)
@@ -127,17 +131,25 @@ class Tracer:
 
             return checkpoint(again, *positional, use_reentrant=self.reentrant, preserve_rng_state=False)
 
-        positional, keywords = call = _without_cache(call)
-        costs = (self._measure(block, forward, call), self._measure(block, recomputed, call))
+        buffers, caches = [*map(tensor_version, block.buffers())], _caches(call)
+        # A recompute would fill a cache twice if it comes by position, and go without it if it comes by keyword.
+        fragile = any(cache.get_seq_length() or any(cache is value for value in call[0]) for cache in caches)
+        plain = self._measure(block, forward, _with_caches(call, _copy_of))
+        kept_anyway = fragile and any(cache.get_seq_length() for cache in caches)
+        kept_anyway |= self.reentrant and bool(against_reentering(self.flags | call[1]))
+        costs = (plain, plain if kept_anyway else self._measure(block, recomputed, _with_caches(call, lambda _: None)))
         with self.counter.apart(), torch.no_grad():  # last, since a block may leave tensors for later ones
+            positional, keywords = _with_caches(call, _copy_of)
             outputs = forward(*positional, **keywords)
             torch.clear_autocast_cache()
+        fragile |= buffers != [*map(tensor_version, block.buffers())]
+        fragile |= any(vars(module).get("track_running_stats") for module in block.modules())
         places = {id(tensor): place for place, tensor in enumerate(tensors_in(call))}
-        return _Kind(costs, outputs, {id(t): places[id(t)] for t in tensors_in(outputs) if id(t) in places})
+        return _Kind(costs, outputs, {id(t): places[id(t)] for t in tensors_in(outputs) if id(t) in places}, fragile)
 
     def _measure(self, block: nn.Module, forward: Forward, call: Call) -> Cost:
         with self.counter.apart() as tally:
-            positional, keywords = map_tensors(lambda t: t.detach().requires_grad_() if t.requires_grad else t, call)
+            positional, keywords = map_tensors(_as_leaf, call)
             if positional and isinstance(hidden := positional[0], torch.Tensor):  # a copy shows whether it is kept
                 needs_gradient = hidden.requires_grad or (self.reentrant and _is_trained(block))
                 positional = (hidden.detach().requires_grad_(needs_gradient).clone(), *positional[1:])
@@ -160,12 +172,31 @@ def _is_trained(block: nn.Module) -> bool:
     return any(weight.requires_grad for weight in block.parameters())
 
 
-def _without_cache(call: Call) -> Call:
+def _caches(call: Call) -> list[Cache]:
+    return [value for value in (*call[0], *call[1].values()) if isinstance(value, Cache)]
+
+
+def _with_caches(call: Call, change: Callable[[Cache], object]) -> Call:
     positional, keywords = call
     return (
-        tuple(None if isinstance(value, Cache) else value for value in positional),
-        {name: None if isinstance(value, Cache) else value for name, value in keywords.items()},
+        tuple(change(value) if isinstance(value, Cache) else value for value in positional),
+        {name: change(value) if isinstance(value, Cache) else value for name, value in keywords.items()},
     )
+
+
+def _copy_of(cache: Cache) -> Cache | None:
+    """None for an empty one, which changes nothing. One that is filled holds a trained prefix."""
+    if not cache.get_seq_length():
+        return None
+    twin = copy.copy(cache)
+    twin.layers = [copy.copy(layer) for layer in cache.layers]
+    for layer in twin.layers:
+        vars(layer).update(map_tensors(_as_leaf, vars(layer)))
+    return twin
+
+
+def _as_leaf(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.detach().requires_grad_() if tensor.requires_grad else tensor
 
 
 def _signature(block: nn.Module) -> tuple[object, ...]:

@@ -26,14 +26,20 @@ def _copied(value: object, done: dict[int, object]) -> object:
         if isinstance(twin, nn.Module):
             forget_takeovers(twin)
         return twin
-    if isinstance(value, torch.Tensor):
+    if isinstance(value, torch.Tensor) and not (value.is_quantized or value.is_nested):
         return done.setdefault(id(value), _empty_like(value))
     if isinstance(value, MethodType) and isinstance(value.__self__, nn.Module):
         return MethodType(value.__func__, _copied(value.__self__, done))
     if isinstance(value, dict) and type(value) in (dict, OrderedDict):
-        return type(value)({key: _copied(inner, done) for key, inner in value.items()})
-    if isinstance(value, list | tuple) and type(value) in (list, tuple):
-        return type(value)(_copied(inner, done) for inner in value)
+        done[id(value)] = table = type(value)()  # first, since it may hold itself
+        table.update({key: _copied(inner, done) for key, inner in value.items()})
+        return table
+    if type(value) is list:
+        done[id(value)] = items = list[object]()
+        items.extend(_copied(inner, done) for inner in value)
+        return items
+    if type(value) is tuple:
+        return tuple(_copied(inner, done) for inner in value)
     return copy.copy(value) if isinstance(value, set) else value
 
 

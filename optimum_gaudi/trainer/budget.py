@@ -11,10 +11,10 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from .. import ranks
-from ..batching.calls import setting
-from ..batching.known import foreign_origin, within
+from ..batching.known import find_foreign, foreign_origin, within
 from ..forwards import Forward, intercept_forward
-from ..internals import Checkpoint, checkpoint_function, recomputing, tensor_version
+from ..fp8.transformer_engine import against_reentering, configured_outputs
+from ..internals import Checkpoint, checkpoint_function, recomputing, step_hooks, tensor_version
 from ..layouts.footprints import ROOT
 from ..layouts.pieces import local
 from ..messages import in_units, warn_rank_zero
@@ -22,7 +22,6 @@ from ..planning.estimate import Choice
 from ..planning.plan import Plan
 from ..planning.rehearsal import UntraceableError
 from ..planning.report import describe_choice, describe_shape, explain
-from . import upstream
 from .fit import Fit, dataset_lengths, unmet_budget
 from .largest_passes import LargestPasses
 from .pass_size import Pass
@@ -40,7 +39,9 @@ class Budget:
         self.choice: Choice | None = None  # in effect on all ranks; None before the first pass
         self.others = self._other_bytes()
         self.model_calls = 1  # in one pass, of which a loss of the user's may make several
-        self._block_calls, self._fits = 0, True
+        self._block_calls, self._own_loss, self._fits = 0, False, True
+        self._flags = configured_outputs(fit.model)
+        self._trained = [weight.requires_grad for weight in fit.model.parameters()]
         self._frozen: object = None  # the state of the weights that are kept gathered
         fp8, stock = trainer._gaudi.prepare(trainer).fp8, partial(checkpoint, use_reentrant=False)
         self._checkpoint: Checkpoint = fp8.engine.adapted(stock) if fp8 else stock
@@ -50,8 +51,9 @@ class Budget:
         """Spans a pass, inside the compiler's step."""
         first = self.choice is None
         plan = self._first_plan(coming) if first else self._later_plan(coming)
-        recomputed = self._agree(plan).recomputed
-        if first and any(code.module is None and not code.masks_padding for code in coming.foreign):
+        recomputed = self._agree(plan, self._may_keep(coming)).recomputed
+        self._own_loss = any(code.module is None and not code.masks_padding for code in coming.foreign)
+        if first and self._own_loss:
             recomputed = plan.leanest().recomputed  # until it shows how often it calls the model
         self._block_calls, before = 0, self._peak()
         with ExitStack() as stack:
@@ -72,9 +74,12 @@ class Budget:
         self, block: nn.Module, recomputes: bool, forward: Forward, /, *positional: object, **keywords: object
     ) -> object:
         self._block_calls += torch.is_grad_enabled()
-        if not hasattr(block, "gradient_checkpointing"):
+        # Such a loss may attach a hook for the length of one call.
+        if not hasattr(block, "gradient_checkpointing") or (self._own_loss and within(find_foreign(block), block)):
             return forward(*positional, **keywords)
         function = checkpoint_function(block) if block.gradient_checkpointing else self._checkpoint
+        if getattr(function, "keywords", {}).get("use_reentrant") and against_reentering(self._flags | keywords):
+            return forward(*positional, **keywords)  # the script's own kind of checkpoint changes its gradients
         with recomputing(block, function if recomputes else None):
             return forward(*positional, **keywords)
 
@@ -106,6 +111,7 @@ class Budget:
     def _later_plan(self, coming: Pass) -> Plan:
         """A run that has begun goes on, whatever comes."""
         try:
+            self._follow_freezing()
             self.passes.add(coming.job(self.job, self.trainer, self.model_calls))
         except UntraceableError as reason:
             coming.batches.verdicts.say(f"memory_budget keeps its plan for a pass that it cannot trace. {reason}")
@@ -116,20 +122,25 @@ class Budget:
         return plan
 
     def _plan(self, coming: Pass) -> Plan:
-        """It leaves the blocks alone that something would notice running twice, or without gradients."""
-        inner, inside = (
-            coming.batches.shortcuts.inner,
-            [code for code in coming.foreign if code.module is not None or code.is_hook],
-        )
-        balances_experts = inner is not None and setting(inner, {}, "output_router_logits")
-        everywhere = balances_experts and self.job.rehearsal.reentrant
-        watched = frozenset(n for n, block in enumerate(self.fit.blocks) if everywhere or within(inside, block))
-        return self.passes.plan(self.others, watched)
+        """It leaves the blocks alone in which the user's code would notice running twice."""
+        inside = [code for code in coming.foreign if code.module is not None or code.is_hook]
+        return self.passes.plan(self.others, frozenset(n for n, b in enumerate(self.fit.blocks) if within(inside, b)))
 
-    def _agree(self, plan: Plan) -> Choice:
+    def _follow_freezing(self) -> None:
+        if (trained := [weight.requires_grad for weight in self.fit.model.parameters()]) != self._trained:
+            self.fit.follow_model()
+            self.job, self._trained = replace(self.job, rehearsals=self.fit.rehearsals), trained
+            self.passes.trace_again(self.fit.rehearsals)
+
+    def _may_keep(self, coming: Pass) -> bool:
+        """Code that we do not know could change a frozen weight through `.data`, which leaves no mark."""
+        known = all(code.masks_padding or code.is_neftune for code in coming.foreign)
+        return known and not any(map(foreign_origin, step_hooks(self._optimizer)))
+
+    def _agree(self, plan: Plan, may_keep: bool) -> Choice:
         """Ranks that gather weights from each other must do so at the same points."""
         frozen = [tensor_version(weight) for weight in self.fit.model.parameters() if not weight.requires_grad]
-        keepable = () if upstream.own_step(self.trainer) else plan.choice.kept
+        keepable = plan.choice.kept if may_keep else ()
         own, together = (sorted(plan.choice.recomputed), keepable, frozen == self._frozen), self.layout.shards_weights
         recomputed, kept, intact = zip(*(ranks.all_gather_json("a pass", own) if together else [own]), strict=True)
         choice = Choice(frozenset().union(*recomputed), tuple(min(kept, key=len)))
@@ -142,6 +153,11 @@ class Budget:
         self.choice, self._frozen = choice, frozen
         return choice
 
+    @property
+    def _optimizer(self) -> object:
+        """Inside accelerate's wrapper."""
+        return getattr(self.trainer.optimizer, "optimizer", self.trainer.optimizer)
+
     def _peak(self) -> int:
         return self.device.memory().peak if self.device.has_own_memory else 0
 
@@ -149,5 +165,6 @@ class Budget:
         """Those of second models, or else all that the card holds beyond the trained one."""
         weights = (weight for second in self.trainer._gaudi.second_models for weight in second.model.parameters())
         own = self.job.rehearsal.footprint
-        unexplained = self.device.memory().in_use - own.weights - own.optimizer - own.gradients - own.buckets
+        has_state = any(getattr(self._optimizer, "state", {}).values())
+        unexplained = self.device.memory().in_use - own.before_first_step - own.moments * has_state
         return max(sum(local(weight).nbytes for weight in weights), unexplained if self.device.has_own_memory else 0)

@@ -140,6 +140,7 @@ class Compiler:
                 return self._run(function, *inputs)
             return self._attempt(block, partial(self._run, function), function, inputs, {})
 
+        vars(one_pass)["keywords"] = getattr(function, "keywords", {})  # Intel's engine goes by them
         return stock(one_pass, *inputs)
 
     def _run(self, forward: Forward, /, *inputs: object, **keywords: object) -> object:

@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sized
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from itertools import islice
 from statistics import mean
@@ -17,6 +17,7 @@ from ..fp8.frozen import showing_plain_structure
 from ..messages import in_one_line, in_units, warn_rank_zero
 from ..planning.advice import cheapest_changes
 from ..planning.estimate import MARGIN
+from ..planning.flops import Flops
 from ..planning.plan import Job, Plan, Shape, checkpointable
 from ..planning.rehearsal import Rehearsal, UntraceableError
 from ..planning.report import describe_advice, describe_memory, explain
@@ -37,19 +38,35 @@ _AMPLE_BYTES = 24  # for each weight, and for each value that goes into or out o
 class Fit:
     def __init__(self, model: nn.Module, device: Device) -> None:
         """The model must not have been sharded or converted yet."""
-        self.model, self.device, self.blocks = model, device, find_blocks(model)
-        with showing_plain_structure(model):
-            self.structure = twin_of(model)
+        self.model, self.device = model, device
+        self._take_twin()
+
+    def _take_twin(self) -> None:
+        self.blocks, self.structure = find_blocks(self.model), nn.Module()
         self.rehearsals: dict[object, Rehearsal] = {}
+        # A model that cannot be copied still trains. It gets no plan, and a budget is refused at its first pass.
+        with suppress(Exception), showing_plain_structure(self.model):
+            self.structure = twin_of(self.model)
+
+    def flops(self) -> Flops:
+        with suppress(Exception):  # likewise
+            return Flops.of(self.structure)
+        return Flops.of(nn.Module())
 
     def recomputed(self) -> frozenset[int]:
         return frozenset(n for n, block in enumerate(self.blocks) if vars(block).get("gradient_checkpointing"))
 
-    def follow_freezing(self) -> None:
-        """A script may freeze and unfreeze weights between two runs."""
-        real, self.rehearsals = unique_tensors(self.model), {}
-        for name, weight in self.structure.named_parameters():
-            weight.requires_grad_(name in real and real[name].requires_grad)
+    def follow_model(self) -> None:
+        """A script may add adapters, or freeze and unfreeze weights, after the model's first use."""
+        with showing_plain_structure(self.model):
+            real = {name: t.requires_grad for name, t in unique_tensors(self.model).items() if t.is_floating_point()}
+            known = dict(self.structure.named_parameters())
+        if not {name for name, trained in real.items() if trained} <= known.keys():
+            self._take_twin()
+            return
+        self.rehearsals = {}
+        for name, weight in known.items():
+            weight.requires_grad_(real.get(name, False) and weight.is_floating_point())
 
     def job(self, trainer: "GaudiTrainerMixin", length: int = 0) -> Job:
         """For full rows of that length. With none, it has no pass."""
@@ -72,9 +89,10 @@ class Fit:
                 if not self.job(trainer).plan().fits:
                     raise unmet_budget(_planned(self.job(trainer, max(dataset_lengths(trainer), default=0))))
         elif self.device.has_own_memory and ranks.rank() == 0:
-            job = self.expected_job(trainer)
-            if self._may_be_tight(job) and (plan := _planned(job)).peak.total > job.capacity * (1 + MARGIN):
-                warn_rank_zero(f"This job will not fit on the card. {explain(plan)}")
+            with suppress(Exception):  # no run should end for the sake of a warning
+                job = self.expected_job(trainer)
+                if self._may_be_tight(job) and (plan := _planned(job)).peak.total > job.capacity * (1 + MARGIN):
+                    warn_rank_zero(f"This job will not fit on the card. {explain(plan)}")
 
     def _may_be_tight(self, job: Job) -> bool:
         """Spares a small model the trace."""
@@ -127,7 +145,7 @@ def dataset_lengths(trainer: "GaudiTrainerMixin", most_rows: int | None = None) 
     rows, lengths = getattr(trainer, "train_dataset", None), list[int]()
     if type(rows) in (list, tuple):
         found = (row.get("input_ids") for row in cast(list[object], rows)[:most_rows] if isinstance(row, Mapping))
-        lengths = [len(tokens) for tokens in found if isinstance(tokens, Sized)]
+        lengths = [len(tokens) for tokens in found if isinstance(tokens, Sized) and getattr(tokens, "ndim", 1) == 1]
     elif _is_plain_table(rows):
         column = cast("Dataset", rows).select_columns("input_ids").with_format("arrow")
         for part in islice(column.iter(_SAMPLE), most_rows and most_rows // _SAMPLE):

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from ..planning.estimate import Estimate
 from ..planning.plan import Job, Plan
+from ..planning.rehearsal import Rehearsal
 
 
 class LargestPasses:
@@ -16,6 +17,11 @@ class LargestPasses:
         if not any(known.covers(job) for known, _ in self.traced):
             self.traced = [*(pair for pair in self.traced if not job.covers(pair[0])), (job, job.estimate())]
             self._plan = None
+
+    def trace_again(self, rehearsals: dict[object, Rehearsal]) -> None:
+        """After other weights have been frozen or unfrozen."""
+        jobs = [replace(job, rehearsals=rehearsals) for job, _ in self.traced]
+        self.traced, self._plan = [(job, job.estimate()) for job in jobs], None
 
     def plan(self, others: int, watched: frozenset[int]) -> Plan:
         """The arguments are as in `Job`. The plan's own job is the pass that takes the most memory."""

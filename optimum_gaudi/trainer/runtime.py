@@ -256,7 +256,7 @@ class Runtime:
         self.prepare_second_models(trainer)
         assert self.fit is not None, "the model has been prepared"
         self.release_gathered()  # by an attempt that ran out of memory
-        self.fit.follow_freezing()
+        self.fit.follow_model()
         self.training = TrainingRun(trainer, self.new_pipelines(trainer, packs=True), loader, self.fit)
         return self.training.replicas.loader
 

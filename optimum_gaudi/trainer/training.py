@@ -12,7 +12,6 @@ from .. import job
 from ..batching.known import find_foreign
 from ..batching.pipeline import BatchPipeline
 from ..overrides import override
-from ..planning.flops import Flops
 from ..planning.plan import Job
 from . import upstream
 from .account import Account
@@ -63,7 +62,7 @@ class TrainingRun:
         self._dealt: list[DealtPass] = []  # the passes that are still to run
         self._metrics = PassMetrics()
         self.budget = None if args.memory_budget is None else Budget(trainer, fit)
-        self.account = Account(self.device, Flops.of(fit.structure))
+        self.account = Account(self.device, fit.flops())
         self.is_ending, self.final_metrics = False, dict[str, float]()
         self._latest: Pass | None = None
 

@@ -181,12 +181,6 @@ def acts_on(trainer: Trainer, event: str) -> bool:
     return any(foreign_origin(getattr(callback, event)) for callback in trainer.callback_handler.callbacks)
 
 
-def own_step(trainer: Trainer) -> bool:
-    """Whether the script has replaced `training_step`, in which it can do anything to the weights."""
-    origins = (foreign_origin(vars(owner).get("training_step")) for owner in (trainer, *type(trainer).__mro__))
-    return any(origin and not origin.startswith("trl.trainer.") for origin in origins)
-
-
 def leaving_zero3_weights(trainer: Trainer) -> AbstractContextManager[None]:
     """TRL would gather them for a roll-out whether or not they fit."""
     return override(trainer.args, "ds3_gather_for_generation", False)

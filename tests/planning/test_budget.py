@@ -12,9 +12,9 @@ from optimum_gaudi import GaudiTrainer
 
 from ..layouts.script import weight_differences
 from ..support.models import examples
-from ..support.observe import FirstArguments
+from ..support.observe import FirstArguments, messages
 from ..support.runs import leaving_no_state
-from ..trainer.compare import assert_same, one_process
+from ..trainer.compare import assert_same, one_process, outcome
 from .runs import BLOCKS, DEEP, WIDE, assert_identical, choices, long_rows, run
 
 AMPLE = "1GiB"
@@ -184,6 +184,19 @@ class ShrinkingStep(GaudiTrainer):
         return super().training_step(model, *positional)
 
 
+class ShrinkingLoss(GaudiTrainer):
+    def compute_loss(self, model, *positional, **keywords):
+        Shrinking().on_step_end(model=model)
+        return super().compute_loss(model, *positional, **keywords)
+
+
+class ShrinkingHook(GaudiTrainer):
+    def create_optimizer(self, *positional):
+        optimizer = super().create_optimizer(*positional)
+        optimizer.register_step_post_hook(lambda *_: Shrinking().on_step_end(model=self.model))
+        return optimizer
+
+
 class OnOneRank(hf.TrainerCallback):
     def on_log(self, *_, **__):
         pass
@@ -198,7 +211,8 @@ def with_callback_on_rank_zero(job):
 def test_code_that_changes_frozen_weights_is_followed(job, on_layout, layout):
     plain, runner = job(lora=True, config=WIDE), on_rank_zero(on_layout, layout)
     untouched = runner(run, plain)
-    for change in ({"callbacks": [Shrinking()]}, {"trainer_class": ShrinkingStep}):
+    classes = (ShrinkingStep, ShrinkingLoss, ShrinkingHook)
+    for change in ({"callbacks": [Shrinking()]}, *({"trainer_class": kind} for kind in classes)):
         expected = runner(run, plain, **change)
         assert [*weight_differences(expected[1][0], untouched[1][0], "")]
         assert_identical(runner(run, plain.but(memory_budget=AMPLE), **change), expected)
@@ -212,6 +226,65 @@ def test_a_block_with_a_hook_runs_as_often_as_without_a_budget(job):
     model.model.layers[0].mlp.up_proj.register_forward_hook(lambda *_: calls.append(torch.is_grad_enabled()))
     assert choices(run(budgeted, model=model)[2])[0][0] > 0
     assert sum(calls) == 2
+
+
+class Capturing(GaudiTrainer):
+    def compute_loss(self, model, inputs, *_, **__):
+        seen = []
+        with self.model.model.layers[0].mlp.register_forward_hook(lambda _, __, output: seen.append(output)):
+            return model(**inputs).loss + seen[0].square().mean()
+
+
+@pytest.mark.sim
+def test_a_hook_that_the_loss_attaches_keeps_its_gradient(job):
+    plain = job(config=WIDE, max_steps=2, fp8=True)
+    result = alone(run, plain.but(memory_budget=AMPLE), trainer_class=Capturing)
+    assert_identical(result, alone(run, plain, trainer_class=Capturing))
+
+
+def with_statistics(job):
+    model = job.model()
+    for block in model.model.layers[:2]:
+        block.mlp.act_fn = torch.nn.InstanceNorm1d(128, track_running_stats=True)
+    return run(job.but(skip_padding=False, shape_buckets=False), model=model)
+
+
+def with_prefix(job):
+    from peft import PrefixTuningConfig, get_peft_model
+
+    return run(job, model=get_peft_model(job.model(), PrefixTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=4)))
+
+
+def with_late_adapter(job):
+    from peft import LoraConfig
+
+    trainer = job.trainer(train_dataset=long_rows())
+    trainer.evaluate()
+    trainer.model.add_adapter(LoraConfig(r=2, target_modules=["q_proj"]))
+    with messages() as said:
+        return *outcome(trainer), said
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("script", "share"), [(with_statistics, 0.9), (with_prefix, 1.1), (with_late_adapter, 0.8)])
+def test_scripts_that_change_the_model(job, script, share):
+    plain = job(config=WIDE)
+    ample = choices(alone(script, plain.but(memory_budget=AMPLE, max_steps=1))[2])[0][1]
+    assert_identical(alone(script, plain.but(memory_budget=f"{share * ample}MiB")), alone(script, plain))
+
+
+class Thawing(hf.TrainerCallback):
+    def on_step_end(self, *_, model, **__):
+        model.requires_grad_(True)
+
+
+def test_unfreezing_is_planned_for(job):
+    plain = job(config=WIDE, max_steps=2)
+    budgeted = plain.but(memory_budget=share_of_ample(alone, plain, 0.7))
+    model = budgeted.model()
+    model.requires_grad_(False).model.norm.requires_grad_(True)
+    first, second = (blocks for blocks, _ in choices(run(budgeted, model=model, callbacks=[Thawing()])[2]))
+    assert first == 0 < second
 
 
 def test_the_longest_row_is_planned_for_before_it_comes(job):
@@ -277,12 +350,25 @@ def peak_of(job, **keywords):
 
 
 @pytest.mark.simulator
-@pytest.mark.parametrize("keywords", [{}, {"trainer_class": TwoViews}], ids=["plain", "two passes in one loss"])
-def test_the_cards_peak_stays_within_the_budget(job, keywords):
-    plain = job(config=WIDE, max_steps=3)
+@pytest.mark.parametrize(
+    ("dropout", "keywords"),
+    [(0, {}), (0.1, {}), (0, {"trainer_class": TwoViews})],
+    ids=["plain", "dropout", "two calls"],
+)
+def test_the_cards_peak_stays_within_the_budget(job, dropout, keywords):
+    plain = job(config=WIDE | {"attention_dropout": float(dropout)}, max_steps=3)
     budget = 0.7 * alone(peak_of, plain, **keywords)[0]
     peak, _ = alone(peak_of, plain.but(memory_budget=f"{budget}MiB"), **keywords)
     assert 0.7 * budget < peak <= budget
+
+
+@pytest.mark.simulator
+def test_what_else_is_on_the_card_is_counted(job):
+    others = torch.empty(2 * 2**20, dtype=torch.uint8, device="hpu")
+    budgeted = job(config=WIDE, max_steps=1, memory_budget=AMPLE)
+    crowded = choices(alone(peak_of, budgeted)[1])[0][1]
+    del others
+    assert crowded - choices(alone(peak_of, budgeted)[1])[0][1] == pytest.approx(2.1, abs=0.15)
 
 
 @pytest.mark.simulator

@@ -132,6 +132,7 @@ def test_the_text_has_every_part(plan):
         ("small", "--fp8_frozen_weights", "found no frozen matrix"),
         ("small", "--lora_rank 4 --lora_target_modules absent", "LoRA cannot be added"),
         ("small", "--lora_dropout 0.1", "no effect without --lora_rank"),
+        ("small", "--max_seq_length 99999999999", "more than the 16,777,216 that can be planned"),
         ("small", "--memory_budget 200GiB", "more than the device's 96.0 GiB"),
     ],
 )
@@ -146,3 +147,16 @@ def test_other_kinds_of_model(job, plan, kind):
     flags = "--max_seq_length 16 --bf16 --card 1MiB"
     kept, recomputed = (plan(job(kind).folder, f"{flags} {more}")[1] for more in ("", "--gradient_checkpointing"))
     assert kept["memory"]["total"] >= recomputed["memory"]["total"] > 0 and recomputed["recomputed_blocks"] > 0
+
+
+def test_a_length_beyond_the_learned_positions_is_refused(job, plan):
+    code, printed = plan(job("gpt2").folder, "--max_seq_length 4096")
+    assert code == 2 and "an embedding has 1,024 rows" in printed
+
+
+@pytest.mark.slow
+def test_lora_is_advised_where_peft_has_no_layers_of_its_own_choice(configs, plan):
+    hf.MixtralConfig().save_pretrained(configs / "mixtral")
+    flags = "--world_size 8 --fsdp True --bf16 --card 64GiB"
+    code, full = plan("mixtral", flags)
+    assert code == 1 and "--lora_rank" in full["advice"] and plan("mixtral", f"{flags} {full['advice']}")[0] == 0

@@ -5,6 +5,7 @@ from hpusim.traced import noted
 
 from .. import hpu
 from ._checks import require_plain_hpu
+from ._dropping import attend_dropping
 
 # The kernel addresses a mask with a signed 32-bit byte offset, and beyond that gives NaN with no error
 # (vllm-project/vllm-gaudi, pull request 1749).
@@ -34,8 +35,10 @@ def attend(q, k, v, mask, dropout_p, is_causal, scale):
         mask = mask & visible if mask.dtype == torch.bool else torch.where(visible, mask, -torch.inf)
         is_causal = False
     with torch.autocast("hpu", enabled=False):
+        if dropout_p:
+            return attend_dropping(q, k, v, mask, dropout_p, is_causal, scale)
         # A compiled graph would get torch's plain form, which keeps the square of scores. The kernel does not.
-        if torch.compiler.is_compiling() and not dropout_p and (mask is None or mask.dtype == q.dtype):
+        if torch.compiler.is_compiling() and (mask is None or mask.dtype == q.dtype):
             flash = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
             return flash(q, k, v, is_causal=is_causal, attn_mask=mask, scale=scale)[0]
         return torch.nn.functional.scaled_dot_product_attention(
