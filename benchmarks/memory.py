@@ -115,6 +115,8 @@ BUDGETED += ["llama full fsdp2", "llama lora ddp context", "llama lora zero3", "
 def launch_of(setup: str) -> tuple[int, str]:
     """The ranks, and a name for the launch. DeepSpeed changes a process for good."""
     several = {"ddp", "fsdp1", "fsdp2", "zero2", "zero3"} & set(setup.split())
+    if "memory_budget" in setup and several & {"fsdp1", "zero3"}:
+        return 2, setup  # these two never free a model, and the next run's budget would count it
     return 1 + bool(several), next((word for word in several if "zero" in word), "")
 
 
@@ -156,7 +158,7 @@ def start_afresh() -> None:
 
 
 def measured(setup: str, folder: Path) -> int:
-    """The peak from loading to the end of training. DeepSpeed leaves tensors of earlier runs, which are taken off."""
+    """The peak from loading to the end of training. What earlier runs have left is taken off."""
     start_afresh()
     left = torch.hpu.memory_allocated()
     torch.hpu.reset_peak_memory_stats()

@@ -44,7 +44,7 @@ class Footprint:
         return weight.dtype, weight.dtype
 
     def count(self) -> None:
-        """Sets the sizes."""
+        """Sets the sizes. Call it once the frozen weights have been stored."""
         block_of = {weight: number for number, block in enumerate(self.blocks) for weight in block.parameters()}
         self.all: dict[torch.Tensor, Weight] = {}
         for w in self.model.parameters():
@@ -133,7 +133,10 @@ class _Unit(NamedTuple):
 
 class _FsdpFootprint(Footprint):
     shards_weights = True
-    options: FsdpOptions
+
+    def __init__(self, model: nn.Module, blocks: list[nn.Module], settings: PlanSettings, options: FsdpOptions) -> None:
+        super().__init__(model, blocks, settings)
+        self.options = options
 
     @property
     def holds_gradients(self) -> bool:
@@ -219,7 +222,10 @@ class _FsdpFootprint(Footprint):
 
 class _ZeroFootprint(Footprint):
     autocasts = False
-    options: ZeroOptions
+
+    def __init__(self, model: nn.Module, blocks: list[nn.Module], settings: PlanSettings, options: ZeroOptions) -> None:
+        super().__init__(model, blocks, settings)
+        self.options, self.shards_weights = options, options.stage == 3
 
     @property
     def holds_gradients(self) -> bool:
@@ -238,7 +244,7 @@ class _ZeroFootprint(Footprint):
 
     def add_up(self) -> None:
         options, size = self.options, self.options.dtype.itemsize
-        self.shards_weights, cards = options.stage == 3, self.settings.world_size if options.stage else 1
+        cards = self.settings.world_size if options.stage else 1
         trained, everything = sum(weight.values for weight in self.trained), _stored(self.all.values())
         own, bucket = trained // cards, min(options.reduce_bucket, trained)
         self.weights = everything + self.buffers
@@ -283,14 +289,12 @@ class _ZeroFootprint(Footprint):
 
 def footprint_of(model: nn.Module, blocks: list[nn.Module], settings: PlanSettings) -> Footprint:
     if settings.deepspeed is not None:
-        inner, zero = pretrained_model(model), _ZeroFootprint(model, blocks, settings)
+        inner = pretrained_model(model)
         width = getattr(inner and inner.config.get_text_config(), "hidden_size", 1024)
-        zero.options = ZeroOptions.from_config(settings.deepspeed, settings.mixed_precision, width)
-        return zero
+        options = ZeroOptions.from_config(settings.deepspeed, settings.mixed_precision, width)
+        return _ZeroFootprint(model, blocks, settings, options)
     if settings.fsdp is not None:
-        fsdp = _FsdpFootprint(model, blocks, settings)
-        fsdp.options = settings.fsdp
-        return fsdp
+        return _FsdpFootprint(model, blocks, settings, settings.fsdp)
     return Footprint(model, blocks, settings)
 
 

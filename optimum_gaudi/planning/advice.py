@@ -1,6 +1,7 @@
 """What would make a job fit, and how far one that fits can grow."""
 
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -26,24 +27,21 @@ def cheapest_changes(job: Job, lora: Callable[[], Change | None] = lambda: None)
     """Takes changes, the cheapest first, until the job fits. Then it drops those that were not needed after all."""
     taken: list[Change] = []
     for change in _changes(job, lora):
-        taken = [*(other for other in taken if _option(other) != _option(change)), change]
-        try:
-            if plan := _fitting(job, taken):
+        trial = [*(other for other in taken if _option(other) != _option(change)), change]
+        with suppress(ValueError):  # this model or layout does not allow it
+            plan, taken = _fitting(job, trial), trial
+            if plan:
                 break
-        except ValueError:  # this model or layout does not allow it
-            taken.pop()
     else:
         return None
     for change in reversed(taken):
         dropped: list[list[Change]] = [] if change is taken[-1] else [[]]
         for cheaper in (*dropped, *([form] for form in _cheaper_forms(job, change))):
             trial = [form for other in taken for form in (cheaper if other is change else [other])]
-            try:
+            with suppress(ValueError):  # a later change needs it
                 if found := _fitting(job, trial):
                     taken, plan = trial, found
                     break
-            except ValueError:  # a later change needs it
-                pass
     return taken, plan
 
 
@@ -68,9 +66,7 @@ def _changes(job: Job, lora: Callable[[], Change | None]) -> Iterator[Change]:
     settings, blocks, is_text = job.settings, checkpointable(job.structure), job.is_text
     cuts_rows = is_text and settings.tensor_parallel_size == 1
     plain = settings.fsdp is None and settings.deepspeed is None
-    for rows in range(job.shape.rows - 1, 0, -1) if is_text else ():
-        if job.shape.rows % rows == 0 and rows in (1, job.shape.rows // 2, job.shape.rows // 4):
-            yield _smaller_batch(job, rows)
+    yield from (_smaller_batch(job, rows) for rows in _fewer_rows(job))
     if settings.memory_budget is not None and job.limit < _ADVISED_BUDGET * job.capacity:
         yield _advised_budget(job)
     if settings.world_size > 1 and plain and not settings.device.use_lazy_mode:
@@ -96,8 +92,13 @@ def _cheaper_forms(job: Job, change: Change) -> Iterator[Change]:
     if _option(change) == "--activation_checkpointing" and job.settings.memory_budget is None:
         yield _advised_budget(job)
     if _option(change) == "--per_device_train_batch_size":
-        larger = (job.shape.rows // parts for parts in (2, 4) if job.shape.rows % parts == 0)
-        yield from (_smaller_batch(job, rows) for rows in larger if rows > change.apply(job).shape.rows)
+        yield from (_smaller_batch(job, rows) for rows in _fewer_rows(job) if rows > change.apply(job).shape.rows)
+
+
+def _fewer_rows(job: Job) -> list[int]:
+    """A half, a quarter and one, where accumulation can make up for that exactly."""
+    rows = job.shape.rows if job.is_text else 1
+    return sorted({rows // parts for parts in (2, 4, rows) if parts > 1 and rows % parts == 0}, reverse=True)
 
 
 def _advised_budget(job: Job) -> Change:
@@ -121,14 +122,8 @@ def _with_length(length: int) -> Callable[[Job], Job]:
 
 
 def largest_batch(plan: Plan) -> int:
-    shape = plan.job.shape
-    return _largest(
-        plan,
-        lambda rows: replace(plan.job, shape=shape._replace(rows=rows)),
-        shape.rows,
-        min(_MOST_ROWS, MOST_TOKENS // shape.length),
-        1,
-    )
+    shape, most = plan.job.shape, min(_MOST_ROWS, MOST_TOKENS // plan.job.shape.length)
+    return _largest(plan, lambda rows: replace(plan.job, shape=shape._replace(rows=rows)), shape.rows, most, 1)
 
 
 def largest_length(plan: Plan) -> int:
