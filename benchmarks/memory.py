@@ -9,7 +9,6 @@ import argparse
 import gc
 import json
 import os
-import statistics
 import subprocess
 import sys
 import tempfile
@@ -213,7 +212,7 @@ def timed(words: str, folder: Path, steps: int) -> tuple[list[float], float]:
 
 
 def speed_ups(folder: Path) -> dict[str, float]:
-    """On the CPU and in fp32. The routes take turns, and each figure is from the median of their steps."""
+    """On the CPU and in fp32. The routes take turns, and their fastest steps count, since noise only adds time."""
     routes = {"all": "recompute", "ample": "--memory_budget=2GiB"}
     routes["every second"] = 'recompute --activation_checkpointing_kwargs={{"every_n_layers":2}}'
     half, budgets = (
@@ -222,10 +221,10 @@ def speed_ups(folder: Path) -> dict[str, float]:
     )
     routes["half"] = next(budget for budget in budgets if timed(budget, folder, 1)[1] == half)
     seconds: dict[str, list[float]] = {name: [] for name in routes}
-    for _ in range(3):
+    for _ in range(6):
         for name, words in routes.items():
-            seconds[name] += timed(words, folder, 6)[0]
-    return {name: statistics.median(seconds["all"]) / statistics.median(own) for name, own in seconds.items()}
+            seconds[name] += timed(words, folder, 4)[0]
+    return {name: min(seconds["all"]) / min(own) for name, own in seconds.items()}
 
 
 def rows_of_plans(setups: list[str], folder: Path) -> Iterator[tuple[str, bool]]:
