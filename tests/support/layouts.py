@@ -59,6 +59,8 @@ class Launches:
         key = count, job.args.get("use_cpu", False), (name if "deepspeed" in settings else None)
         if key not in self.running or not self.running[key].processes:
             self.running[key] = Ranks(count, own_machine=True)
+        for own_key, ranks in self.running.items():
+            ranks.set_awake(own_key == key)
         return self.running[key].run(_leaving_no_state, function, job, *args, **kwargs)
 
     def close(self):

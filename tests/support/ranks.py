@@ -7,6 +7,7 @@ import multiprocessing
 import os
 import pickle
 import random
+import signal
 import socket
 import sys
 import time
@@ -111,6 +112,12 @@ class Ranks:
                 if not finished:
                     raise RanksFailed(f"rank {self.pipes.index(pipe)}:\n{results[pipe]}")
         return [results[pipe] for pipe in self.pipes]
+
+    def set_awake(self, awake):
+        """Each gloo group has a thread that polls, so a few dozen idle ranks take most of a core."""
+        for process in self.processes:
+            with suppress(ProcessLookupError):
+                os.kill(process.pid, signal.SIGCONT if awake else signal.SIGSTOP)
 
     def close(self):
         for process in self.processes:
