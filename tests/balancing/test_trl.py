@@ -59,9 +59,7 @@ def test_every_layout_trains_as_trl_does_in_one_process(job, on_layout, name, la
 )
 def test_their_options(job, name, theirs, ours):
     result = run(job_for(job, name, **theirs | ours), name, 2)
-    # At the first step the model is its reference. If that ran in other shapes, a margin's sign is rounding alone.
-    ignored = ["accuracies"] if "precompute_ref_log_probs" in theirs else []
-    assert_same([result], oracle(job_for(job, name, **theirs), name, 2), ignored)
+    assert_same([result], oracle(job_for(job, name, **theirs), name, 2))
     assert DEALS in result.said
 
 

@@ -123,6 +123,8 @@ def assert_same(results, expected, ignored=(), tolerance=1e-4):
     """Every number that TRL logs, on every rank, and the weights."""
     log, weights = numbers(expected[0], ignored), expected[1]
     assert any(entry.get("grad_norm") for entry in log)
+    # At the first step the model is its reference, so a margin's sign is rounding alone, under stock too.
+    log[0].pop("rewards/accuracies", None)
     for result in results:
         ours = [{key: own[key] for key in theirs} for own, theirs in zip(numbers(result[0]), log, strict=True)]
         torch.testing.assert_close(ours, log, rtol=10 * tolerance, atol=tolerance)
