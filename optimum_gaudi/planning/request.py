@@ -38,7 +38,7 @@ class Request:
         require_divisors(arguments, options.world_size)
         settings = PlanSettings.of(arguments, device_settings(arguments), options.world_size, on_gaudi=True)
         self.config = _config(self.name, options.trust_remote_code)
-        structure = self._structure(options.lora_rank, options.lora_target_modules)
+        structure = self._structure(options.lora_rank, options.lora_target_modules, options.lora_dropout)
         recomputed = checkpointable(structure) if arguments.activation_checkpointing else frozenset()
         if arguments.activation_checkpointing and not recomputed:
             raise ValueError(f"{self.name} does not support activation checkpointing. Drop the option.")
@@ -54,15 +54,20 @@ class Request:
         self.job = Job(structure, settings, capacity, shape, recomputed, self._other_inputs(structure, shape))
 
     def with_lora(self) -> Change | None:
-        """For the advice. PEFT has no layers of its own choice for some models."""
-        for targets, flag in ((None, ""), (["all-linear"], " --lora_target_modules all-linear")):
+        """For the advice. For some models PEFT has no layers of its own choice, and on experts it has no dropout."""
+        everywhere = " --lora_target_modules all-linear"
+        for targets, dropout, flag in (
+            (None, None, ""),
+            (["all-linear"], None, everywhere),
+            (["all-linear"], 0.0, f"{everywhere} --lora_dropout 0"),
+        ):
             with suppress(ValueError):
-                adapted = partial(replace, structure=self._structure(_ADVISED_RANK, targets))
+                adapted = partial(replace, structure=self._structure(_ADVISED_RANK, targets, dropout))
                 caveat = "It trains adapters in place of all weights."
                 return Change(f"--lora_rank {_ADVISED_RANK}{flag}", adapted, caveat)
         return None
 
-    def _structure(self, lora_rank: int | None, targets: list[str] | None) -> nn.Module:
+    def _structure(self, lora_rank: int | None, targets: list[str] | None, dropout: float | None) -> nn.Module:
         options = self.options
         dtype = getattr(torch, options.dtype or ("bfloat16" if lora_rank else "float32"))
         kind = getattr(transformers, (self.config.architectures or ["none"])[0], AutoModelForCausalLM)
@@ -76,14 +81,13 @@ class Request:
                     "and that its 'architectures' names a class of transformers."
                 ) from error
             model.config.use_cache = False  # as the trainer sets it
-            return twin_of(self._adapted(model, lora_rank, targets) if lora_rank else model)
+            return twin_of(self._adapted(model, lora_rank, targets, dropout) if lora_rank else model)
 
-    def _adapted(self, model: PreTrainedModel, rank: int, names: list[str] | None) -> nn.Module:
+    def _adapted(self, model: PreTrainedModel, rank: int, names: list[str] | None, dropout: float | None) -> nn.Module:
         try:
             import peft
         except ImportError:
             raise ValueError("--lora_rank needs PEFT: pip install 'optimum-gaudi[peft]'") from None
-        dropout = self.options.lora_dropout
         targets = "all-linear" if names == ["all-linear"] else names
         config = peft.LoraConfig(r=rank, target_modules=targets, lora_dropout=0.05 if dropout is None else dropout)
         try:
@@ -91,7 +95,7 @@ class Request:
         except (ValueError, TypeError) as error:
             raise ValueError(
                 f"LoRA cannot be added to {self.name} ({in_one_line(error)}). Name its layers with "
-                "--lora_target_modules, or pass all-linear."
+                "--lora_target_modules, or pass all-linear. Adapters on fused experts need --lora_dropout 0."
             ) from error
 
     def _other_inputs(self, structure: nn.Module, shape: Shape) -> Batch | None:
