@@ -4,7 +4,7 @@ import copy
 import inspect
 import os
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from typing import Any, TypeVar, overload
 
@@ -17,6 +17,7 @@ from transformers.utils import is_torch_hpu_available, is_torch_xla_available
 
 from .. import ranks
 from ..internals import from_config
+from ..overrides import environment
 from ..structure import replace_tensors, unique_tensors
 from .host_memory import loading_into_files, untouched_zeros
 
@@ -69,6 +70,13 @@ def from_pretrained(model_class: Any, name_or_path: Name, *, dtype: Dtype = None
     old_dtype = kwargs.pop("torch_dtype", None)
     kwargs["dtype"] = dtype or old_dtype or (torch.float32 if _on_cpu() else torch.bfloat16)
     ranks.export_mpi_variables()
+    # Hub kernels raise on these devices, and a quantized model loads straight onto them.
+    unfit = not _on_cpu() and (is_torch_hpu_available() or is_torch_xla_available())
+    with environment("USE_HUB_KERNELS", "0") if unfit else nullcontext():
+        return _load(model_class, name_or_path, kwargs)
+
+
+def _load(model_class: type[PreTrainedModel], name_or_path: Name, kwargs: dict[str, Any]) -> PreTrainedModel:
     shared = ranks.launched_ranks() > 1 and (_plan is None or _plan.rank_zero_only)
     rounded = _plan is not None and _plan.rank_zero_only and _plan.stores_fp8
     if not (shared or rounded) or any(kwargs.get(option) for option in _PLACING_OPTIONS):
@@ -84,7 +92,7 @@ def from_pretrained(model_class: Any, name_or_path: Name, *, dtype: Dtype = None
     except (OSError, SafetensorError) as error:
         ranks.share_failure(error)
         raise
-    model._loaded_for_sharding = True
+    vars(model)["_loaded_for_sharding"] = True
     return model
 
 

@@ -161,3 +161,12 @@ def _two_trainers(job):
 @pytest.mark.parametrize("name", ["fsdp1", "fsdp2"])
 def test_a_model_is_sharded_once_and_an_exported_switch_stays(job, on_layout, name):
     assert on_layout(name, _two_trainers, job()) == ["true", "true"]
+
+
+@pytest.mark.hpu
+def test_a_model_can_be_loaded_straight_onto_the_card(job):
+    """As a quantized one is. transformers' Hub kernels raise there."""
+    run = job()
+    loaded, expected = run.model(device_map="hpu"), run.model(stock=True)
+    assert {weight.device.type for weight in loaded.parameters()} == {"hpu"}
+    assert all(torch.equal(a.cpu(), b) for a, b in zip(loaded.parameters(), expected.parameters(), strict=True))

@@ -85,9 +85,10 @@ KINDS = {
 }
 
 
-@pytest.mark.parametrize(
-    "name", [pytest.param(n, marks=[pytest.mark.slow] * (n not in ("dropout", "fp8"))) for n in KINDS]
-)
+MARKS = {"dropout": (), "fp8": (), "4 bits": (pytest.mark.slow, pytest.mark.host)}  # the simulator has no 4-bit op
+
+
+@pytest.mark.parametrize("name", [pytest.param(n, marks=MARKS.get(n, pytest.mark.slow)) for n in KINDS])
 def test_any_budget_gives_the_same_bits(job, name):
     kind, lora, config, args = KINDS[name]
     plain = job(kind, lora, config=config, **args)

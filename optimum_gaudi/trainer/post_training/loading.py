@@ -2,18 +2,18 @@
 
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, cast
 
 import transformers
-from accelerate import Accelerator, PartialState
+from accelerate import Accelerator
 from torch import nn
 from transformers import AutoConfig, PreTrainedModel
 
 from ...loading.pretrained import Dtype, from_pretrained
-from ...overrides import environment, override
+from ...overrides import override
 from ..second_models import hand_over
 
 if TYPE_CHECKING:
@@ -28,10 +28,7 @@ class _ReadOnRankZero:
 
     def from_pretrained(self, name: str, **options: object) -> PreTrainedModel:
         dtype = cast(Dtype, options.pop("dtype", None) or options.pop("torch_dtype", None) or "auto")
-        # Hub kernels raise on these devices, and a quantized model loads straight onto them.
-        unfit = getattr(PartialState().device, "type", None) in ("hpu", "xla")
-        with environment("USE_HUB_KERNELS", "0") if unfit else nullcontext():
-            return from_pretrained(self.kind, name, dtype=dtype, **options)
+        return from_pretrained(self.kind, name, dtype=dtype, **options)
 
 
 def _create_model(
