@@ -87,6 +87,8 @@ def unknown_words(command, pytestconfig):
 def test_shell_commands_name_real_targets_scripts_and_flags(code, pytestconfig):
     commands = [shlex.split(line, comments=True) for line in code.replace("\\\n", " ").splitlines()]
     assert any(commands)
+    if re.search(r"run_(sft_trl|dpo|grpo)\.py", code):
+        pytest.importorskip("trl")
     assert [word for command in commands for word in unknown_words(command, pytestconfig)] == []
 
 
