@@ -2,6 +2,7 @@
 
 import gc
 import inspect
+import pickle
 import pydoc
 import re
 import subprocess
@@ -10,6 +11,7 @@ import weakref
 from pathlib import Path
 
 import pytest
+import torch
 import transformers as hf
 
 import optimum_gaudi
@@ -60,11 +62,20 @@ def test_a_deleted_trainer_is_freed_without_the_garbage_collector(job):
     trainer.evaluate()
     gc.disable()
     try:
-        alive = weakref.ref(trainer)
-        del trainer
-        assert alive() is None
+        parts = trainer, trainer.accelerator, trainer.callback_handler.train_dataloader
+        alive = [weakref.ref(part) for part in parts]
+        del trainer, parts
+        assert [part() for part in alive] == [None] * 3
     finally:
         gc.enable()
+
+
+def test_a_pickled_accelerator_outlives_its_trainer(job):
+    """Ray's search for hyperparameters pickles it."""
+    accelerator = pickle.loads(pickle.dumps(job().trainer().accelerator))
+    gc.collect()
+    loader = accelerator.prepare(torch.utils.data.DataLoader(range(4), 2))
+    assert [batch.tolist() for batch in loader] == [[0, 1], [2, 3]]
 
 
 def test_arguments_that_change_after_construction_take_effect(job, caplog):

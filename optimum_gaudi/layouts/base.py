@@ -19,10 +19,11 @@ from ..context.group import Group
 from ..devices.base import Device, OptimizerChoice
 from ..loading.transfer import agree_on_model, send_from_rank_zero
 from ..messages import warn_rank_zero
+from ..overrides import WeakMethod
 from ..settings import LayoutSettings
 from ..structure import unique_tensors, unwrapped
 from .appearance import PluginView, showing_shapes
-from .mesh import build_context_mesh, gather_once_per_copy, on_mesh
+from .mesh import build_context_mesh, gather_once_per_copy, prepare_loader_on
 from .pieces import Piece
 
 Gather = Callable[..., object]  # collects one batch's predictions or labels from all ranks
@@ -56,8 +57,7 @@ class Layout(ABC):
         """Tell accelerate which ranks must get the same batches."""
         if self.plugin_view:
             accelerator.state.fsdp_plugin = self.plugin_view.plugin
-        prepare = accelerator.prepare_data_loader
-        vars(accelerator)["prepare_data_loader"] = partial(on_mesh, accelerator, self.batch_mesh, prepare)
+        vars(accelerator)["prepare_data_loader"] = WeakMethod(accelerator, partial(prepare_loader_on, self.batch_mesh))
 
     def place(self, model: nn.Module) -> None:
         """Called where stock moves the whole model to the device, which a layout that shards must not do."""

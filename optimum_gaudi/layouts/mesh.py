@@ -3,7 +3,6 @@
 import os
 from collections.abc import Callable
 from contextlib import nullcontext
-from typing import TypeVar
 
 import torch
 from accelerate import Accelerator
@@ -12,8 +11,6 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from .. import ranks
 from ..overrides import override
-
-T = TypeVar("T")
 
 
 def build_mesh(device_type: str, hybrid: bool, tensor_parallel: int = 1) -> DeviceMesh:
@@ -40,13 +37,14 @@ def build_context_mesh(device_type: str, size: int) -> DeviceMesh:
     return init_device_mesh(device_type, (ranks.world_size() // size, size), mesh_dim_names=("dp_shard", "tp"))
 
 
-def on_mesh(
-    accelerator: Accelerator, mesh: DeviceMesh | None, call: Callable[..., T], *positional: object, **keywords: object
-) -> T:
+def prepare_loader_on(
+    mesh: DeviceMesh | None, accelerator: Accelerator, *positional: object, **keywords: object
+) -> object:
     """accelerate keeps one mesh for the process, where another trainer may have put its own."""
+    stock: Callable[..., object] = type(accelerator).prepare_data_loader
     own = mesh is not None or accelerator.parallelism_config is None
     with override(accelerator.state, "device_mesh", mesh) if own else nullcontext():
-        return call(*positional, **keywords)
+        return stock(accelerator, *positional, **keywords)
 
 
 def position(mesh: DeviceMesh, axis: str) -> tuple[int, int]:
