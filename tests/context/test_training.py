@@ -336,7 +336,8 @@ def test_so_do_the_labels_of_trls_own_head(job, on_layout):
 def test_without_averaging_two_groups_train_as_two_ranks_do(job, on_layout):
     run = job(average_tokens_across_devices=False, gradient_accumulation_steps=2)
     log, weights, _ = on_layout("ddp", script, run)[0]
-    log = [{key: value for key, value in entry.items() if "imbalance" not in key} for entry in log]  # of the layout
+    incidental = ("imbalance", "graph_compilations", "cpu_fallbacks")  # of the layout, or of all that a rank has run
+    log = [{key: value for key, value in entry.items() if not any(part in key for part in incidental)} for entry in log]
     assert_same(on_layout("fsdp2", script, run.but(**PAIR), count=4), (log, weights))
 
 
