@@ -12,6 +12,7 @@ import re
 import socket
 import tempfile
 import time
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +26,9 @@ import optimum_gaudi
 MIB = 2**20
 # name: (dtype to load, bf16=True, bytes per weight in the shards)
 CASES = {"as stored": ("float16", False, 2), "to bf16": ("bfloat16", False, 2), "fp32 masters": ("bfloat16", True, 4)}
+
+# The probes run the loaded model. That takes device memory, which CPU ranks could not tell from the host's.
+WITHOUT_PROBES = {"skip_padding": False, "chunked_loss": False, "balance_steps": False}
 
 
 class StockOnCpu(hf.Trainer):
@@ -59,7 +63,7 @@ def load(pipe: Any, environment: dict[str, str], folder: str, route: str, case: 
     hf.utils.logging.disable_progress_bar()
     (dtype, bf16, _), stock = CASES[case], route == "stock"
     os.environ["ACCELERATE_USE_FSDP"] = str(stock).lower()
-    arguments = hf.TrainingArguments if stock else optimum_gaudi.GaudiTrainingArguments
+    arguments = hf.TrainingArguments if stock else partial(optimum_gaudi.GaudiTrainingArguments, **WITHOUT_PROBES)
     args = arguments(folder, use_cpu=True, bf16=bf16, fsdp=True, fsdp_config={"cpu_ram_efficient_loading": True})
     pipe.send("idle")
     pipe.recv()
