@@ -4,9 +4,11 @@ import os
 import weakref
 from collections.abc import Callable, Iterator, MutableMapping
 from contextlib import AbstractContextManager, contextmanager
+from functools import partial
 from typing import TypeVar
 
 T = TypeVar("T")
+Method = Callable[..., object]
 
 
 @contextmanager
@@ -32,18 +34,25 @@ def environment(name: str, value: str) -> AbstractContextManager[None]:
     return entry(os.environ, name, value)
 
 
-class WeakMethod:
-    """`function` as a method of one instance, to be stored on that instance.
+def wrap_method(instance: object, name: str, wrapper: Method) -> None:
+    """For good. Each call goes to `wrapper`, with the instance and its present method before the arguments."""
+    vars(instance)[name] = _WrappedMethod(instance, name, wrapper, vars(instance).get(name))
 
-    A bound method there would be a reference cycle. It would keep an accelerator's model until the garbage collector
-    runs, and torch waits five seconds for each persistent worker of a loader that is freed that way.
+
+class _WrappedMethod:
+    """It is stored on the instance, so it holds that weakly.
+
+    A reference cycle would keep an accelerator's model until the garbage collector runs, and torch waits five seconds
+    for each persistent worker of a loader that is freed that way.
     """
 
-    def __init__(self, instance: object, function: Callable[..., object]) -> None:
-        self.instance, self.function = weakref.ref(instance), function
+    def __init__(self, instance: object, name: str, wrapper: Method, patched: Method | None) -> None:
+        self.instance, self.name, self.wrapper, self.patched = weakref.ref(instance), name, wrapper, patched
 
     def __call__(self, *positional: object, **keywords: object) -> object:
-        return self.function(self.instance(), *positional, **keywords)
+        instance = self.instance()
+        method = self.patched or partial(getattr(type(instance), self.name), instance)
+        return self.wrapper(instance, method, *positional, **keywords)
 
     def __reduce__(self) -> tuple[type, tuple[object, ...]]:
-        return WeakMethod, (self.instance(), self.function)
+        return _WrappedMethod, (self.instance(), self.name, self.wrapper, self.patched)

@@ -19,7 +19,7 @@ from ..context.group import Group
 from ..devices.base import Device, OptimizerChoice
 from ..loading.transfer import agree_on_model, send_from_rank_zero
 from ..messages import warn_rank_zero
-from ..overrides import WeakMethod
+from ..overrides import wrap_method
 from ..settings import LayoutSettings
 from ..structure import unique_tensors, unwrapped
 from .appearance import PluginView, showing_shapes
@@ -57,7 +57,7 @@ class Layout(ABC):
         """Tell accelerate which ranks must get the same batches."""
         if self.plugin_view:
             accelerator.state.fsdp_plugin = self.plugin_view.plugin
-        vars(accelerator)["prepare_data_loader"] = WeakMethod(accelerator, partial(prepare_loader_on, self.batch_mesh))
+        wrap_method(accelerator, "prepare_data_loader", partial(prepare_loader_on, self.batch_mesh))
 
     def place(self, model: nn.Module) -> None:
         """Called where stock moves the whole model to the device, which a layout that shards must not do."""

@@ -1,7 +1,6 @@
 """How the ranks are arranged: copies of the model x shards of a copy x parts of a layer."""
 
 import os
-from collections.abc import Callable
 from contextlib import nullcontext
 
 import torch
@@ -10,7 +9,7 @@ from accelerate.utils import recursively_apply
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from .. import ranks
-from ..overrides import override
+from ..overrides import Method, override
 
 
 def build_mesh(device_type: str, hybrid: bool, tensor_parallel: int = 1) -> DeviceMesh:
@@ -38,13 +37,12 @@ def build_context_mesh(device_type: str, size: int) -> DeviceMesh:
 
 
 def prepare_loader_on(
-    mesh: DeviceMesh | None, accelerator: Accelerator, *positional: object, **keywords: object
+    mesh: DeviceMesh | None, accelerator: Accelerator, stock: Method, /, *positional: object, **keywords: object
 ) -> object:
     """accelerate keeps one mesh for the process, where another trainer may have put its own."""
-    stock: Callable[..., object] = type(accelerator).prepare_data_loader
     own = mesh is not None or accelerator.parallelism_config is None
     with override(accelerator.state, "device_mesh", mesh) if own else nullcontext():
-        return stock(accelerator, *positional, **keywords)
+        return stock(*positional, **keywords)
 
 
 def position(mesh: DeviceMesh, axis: str) -> tuple[int, int]:

@@ -21,7 +21,7 @@ from ..layouts.base import Layout
 from ..layouts.quantized import keep_packing
 from ..loading.pretrained import claim_placeholders
 from ..messages import warn_rank_zero
-from ..overrides import WeakMethod
+from ..overrides import wrap_method
 from ..settings import CompileSettings
 from ..structure import has_adapters, unique_tensors
 from .compilation import Compiler
@@ -58,17 +58,17 @@ class SecondModel:
 def keep_off_device(accelerator: Accelerator, layout: Layout) -> None:
     """`prepare_model(model, evaluation_mode=True)` hands a second model over. One to be sharded may not fit whole."""
     if layout.shards_weights:
-        vars(accelerator)["prepare_model"] = WeakMethod(accelerator, partial(_prepare_model, layout))
+        wrap_method(accelerator, "prepare_model", partial(_prepare_model, layout))
 
 
 def _prepare_model(
     layout: Layout,
     accelerator: Accelerator,
+    stock: Callable[..., nn.Module],
     model: nn.Module,
     device_placement: bool | None = None,
     evaluation_mode: bool = False,
 ) -> nn.Module:
-    stock: Callable[..., nn.Module] = partial(type(accelerator).prepare_model, accelerator)
     if not evaluation_mode or device_placement is False:
         return stock(model, device_placement, evaluation_mode)
     return stock(hand_over(model, layout), False, True)

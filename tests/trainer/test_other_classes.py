@@ -136,3 +136,36 @@ def test_trl_logs_and_learns_as_in_one_process(job, on_layout, tmp_path, name, s
     results, (log, weights) = on_layout("ddp", with_trl, run, name, stream), one_process(with_trl, run, name, stream)
     # Rounding is too large a part of what is all but zero.
     assert_same(results, ([{key: n for key, n in entry.items() if abs(n) > 1e-3} for entry in log], weights))
+
+
+class PatchesAccelerator(hf.Trainer):
+    """As libraries do that bring their own loaders. It reads the rows backwards, and notes each model."""
+
+    def create_accelerator_and_postprocess(self):
+        super().create_accelerator_and_postprocess()
+        prepare_loader, prepare_model = self.accelerator.prepare_data_loader, self.accelerator.prepare_model
+        self.prepared_types = []
+
+        def backwards(loader, **keywords):
+            rows = torch.utils.data.DataLoader(loader.dataset[::-1], loader.batch_size, collate_fn=collate)
+            return prepare_loader(rows, **keywords)
+
+        def noting(model, *positional, **keywords):
+            self.prepared_types.append(type(model))
+            return prepare_model(model, *positional, **keywords)
+
+        self.accelerator.prepare_data_loader, self.accelerator.prepare_model = backwards, noting
+
+
+def with_patched_accelerator(job, stock=False):
+    trainer = job.trainer(stock, trainer_class=mixed(PatchesAccelerator, stock))
+    trainer.accelerator.prepare_model(torch.nn.Identity(), evaluation_mode=True)
+    assert torch.nn.Identity in trainer.prepared_types
+    return outcome(trainer)
+
+
+@pytest.mark.host
+@pytest.mark.parametrize("name", ["one", pytest.param("fsdp2", marks=pytest.mark.slow)])
+def test_a_base_class_keeps_its_patches_on_the_accelerator(job, on_layout, name):
+    run = job(max_steps=2)
+    assert_same(on_layout(name, with_patched_accelerator, run), one_process(with_patched_accelerator, run))
