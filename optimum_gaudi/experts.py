@@ -8,7 +8,7 @@ import torch
 from torch import nn
 from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 
-from .internals import experts_name, is_expert_parallel, set_experts_name
+from .internals.pretrained import experts_name, is_expert_parallel, set_experts_name
 
 _PREFIX = "gaudi_"  # before the name of the implementation that serves whenever no runner does
 _STOCK = ("eager", "auto", "grouped_mm", "batched_mm")

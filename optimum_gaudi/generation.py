@@ -16,7 +16,7 @@ from .batching.proofs import pad_token
 from .batching.shortcuts import Shortcuts
 from .forwards import bypassing_intercepts, intercept_method
 from .fp8.layers import Fp8Layers
-from .internals import with_fresh_static_cache
+from .internals.pretrained import with_fresh_static_cache
 from .overrides import override
 
 # The settings whose effect depends neither on the prompt's width nor on the tokens in its padding.

@@ -22,7 +22,7 @@ from typing import TypeVar, cast
 import torch.distributed as dist
 
 from . import mpi
-from .internals import default_store
+from .internals.distributed import default_store
 from .messages import logger
 
 T = TypeVar("T")

@@ -8,7 +8,8 @@ from torch import nn
 from transformers import PreTrainedModel
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from .internals import FSDP1_CHILD, submodules
+from .internals.fsdp import FSDP1_CHILD
+from .internals.modules import submodules
 
 CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
 

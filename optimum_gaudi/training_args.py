@@ -5,7 +5,9 @@ from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 from transformers import Seq2SeqTrainingArguments, TrainingArguments
 
-from . import internals, ranks
+from . import ranks
+from .internals.names import NAMES, check_names
+from .internals.pretrained import choose_device_again
 from .settings.files import require_count
 from .settings.old_flags import OldArguments, follow_assignment
 from .settings.resolve import after_connecting, before_connecting
@@ -103,7 +105,7 @@ class GaudiArgumentsMixin(_Arguments):
             dataclass(cls)
 
     def __post_init__(self) -> None:
-        internals.check_names(internals.NAMES)
+        check_names(NAMES)
         check_counts(self)
         before_connecting(self)
         super().__post_init__()
@@ -139,7 +141,7 @@ def add_gaudi_fields(plain: TrainingArguments) -> None:
     before_connecting(args)
     if args.use_cpu != was_on_cpu or args.world_size < ranks.launched_ranks():
         args.dataloader_pin_memory &= not args.use_cpu
-        internals.choose_device_again(args)
+        choose_device_again(args)
     after_connecting(args)
 
 

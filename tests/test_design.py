@@ -30,7 +30,7 @@ SOURCES = {path.relative_to(PACKAGE).as_posix(): path.read_text() for path in PA
         (r"import .*\b(Ddp|Fsdp[12]?|Zero|Spmd)\b|isinstance\(\S*layout|\.sharded\b|is_deepspeed_enabled", "layouts/"),
         (r"override\((trainer|args|self\.args|self\.trainer)\b", "trainer/upstream.py"),
         (r"\.forward = |\"forward\"[],]|forward=Method", "forwards.py"),
-        (r"\bargs\b[.:]", ("trainer/", "settings/", "training_args.py", "internals.py", "cli/")),
+        (r"\bargs\b[.:]", ("trainer/", "settings/", "training_args.py", "internals/", "cli/")),
         (r"import_module\(f?\"(habana|torch_xla)|import (habana|torch_xla)", ("devices/", "doctor/")),
     ],
     ids=["a concrete layout", "a swap on the trainer", "a new forward", "the arguments", "a vendor's package"],

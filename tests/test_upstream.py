@@ -12,7 +12,8 @@ import pytest
 import transformers as hf
 
 import optimum_gaudi
-from optimum_gaudi import GaudiArgumentsMixin, GaudiTrainerMixin, internals
+from optimum_gaudi import GaudiArgumentsMixin, GaudiTrainerMixin
+from optimum_gaudi.internals.names import NAMES, TESTED, check_names
 from optimum_gaudi.trainer import upstream
 from optimum_gaudi.trainer.post_training import upstream as trl_upstream
 
@@ -67,7 +68,7 @@ def test_only_a_name_that_code_uses_counts(tmp_path, monkeypatch, request, sourc
     (tmp_path / f"{module.partition('.')[2]}.py").write_text(source)
     monkeypatch.setattr(sys.modules["transformers"], "__path__", [*hf.__path__, str(tmp_path)])
     try:
-        internals.check_names({module: "_hook"})
+        check_names({module: "_hook"})
     except RuntimeError as error:
         assert not in_use and re.search(CURE.format("_hook"), str(error))
     else:
@@ -76,7 +77,7 @@ def test_only_a_name_that_code_uses_counts(tmp_path, monkeypatch, request, sourc
 
 def test_the_arguments_check_too(job, monkeypatch):
     assert private_overrides(GaudiArgumentsMixin, hf.TrainingArguments) == ["_process_fsdp_args"]
-    monkeypatch.setitem(internals.NAMES, "transformers.training_args", "_process_fsdp_args _renamed")
+    monkeypatch.setitem(NAMES, "transformers.training_args", "_process_fsdp_args _renamed")
     with pytest.raises(RuntimeError, match=CURE.format("_renamed")):
         job().arguments()
 
@@ -110,8 +111,8 @@ def foreign_private_names():
 def test_private_names_stay_in_a_few_files_and_are_all_checked():
     found = foreign_private_names()
     in_trainer = {f"trainer/{folder}{name}.py" for folder in ("", "post_training/") for name in ("upstream", "mixin")}
-    assert set().union(*found.values()) == {"internals.py", *in_trainer}
-    checked = {*upstream.HOOKS, *upstream.ATTRIBUTES.split(), *" ".join(internals.NAMES.values()).split()}
+    assert {file for file in set().union(*found.values()) if not file.startswith("internals/")} == in_trainer
+    checked = {*upstream.HOOKS, *upstream.ATTRIBUTES.split(), *" ".join(NAMES.values()).split()}
     checked |= set(" ".join(trl_upstream.NAMES.values()).split())
     assert found.keys() - checked == {
         "_dynamo",  # torch's documented way to these settings
@@ -126,12 +127,12 @@ def test_private_names_stay_in_a_few_files_and_are_all_checked():
 def test_the_advised_versions_begin_where_the_requirements_do():
     requirements = " ".join(tomllib.loads((PACKAGE.parent / "pyproject.toml").read_text())["project"]["dependencies"])
     for library in ("transformers", "accelerate", "torch"):
-        assert library + internals.TESTED[library].partition(",")[0] in requirements
+        assert library + TESTED[library].partition(",")[0] in requirements
 
 
 def test_so_does_trls():
     extras = tomllib.loads((PACKAGE.parent / "pyproject.toml").read_text())["project"]["optional-dependencies"]
-    assert internals.TESTED["trl"].startswith(f">={trl_upstream.LOWEST},")
+    assert TESTED["trl"].startswith(f">={trl_upstream.LOWEST},")
     assert f"trl>={trl_upstream.LOWEST},<2" in extras["trl"]
 
 

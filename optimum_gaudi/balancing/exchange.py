@@ -11,7 +11,7 @@ from safetensors.torch import load, save
 
 from .. import ranks
 from ..batching.buckets import Batch
-from ..internals import default_store
+from ..internals.distributed import default_store
 
 _LOOPBACK = "127.0.0.1"
 _PART = 1 << 22  # a store refuses values of more than 8 MiB

@@ -8,7 +8,7 @@ from typing import cast
 import torch
 from torch import nn
 
-from ..internals import tensor_version
+from ..internals.modules import tensor_version
 from .buckets import Batch
 
 Call = dict[str, object]  # by keyword

@@ -14,7 +14,7 @@ from torch import nn
 
 from ..context.group import Group
 from ..forwards import Forward, temporary_forward
-from ..internals import temporary_loss_function
+from ..internals.pretrained import temporary_loss_function
 from ..tensors import compute_dtype
 from .buckets import IGNORED
 

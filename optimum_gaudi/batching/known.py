@@ -13,7 +13,8 @@ from transformers import AttentionInterface, PreTrainedModel
 from transformers.trainer_pt_utils import LabelSmoother
 
 from ..forwards import replaced_forward
-from ..internals import assigned_loss_function, attention_name, hook_tables
+from ..internals.modules import hook_tables
+from ..internals.pretrained import assigned_loss_function, attention_name
 
 _LIBRARIES = """builtins abc typing torch torch_xla transformers kernels accelerate deepspeed habana_frameworks
     optimum_gaudi"""

@@ -8,7 +8,7 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from .. import ranks
-from ..internals import BatchNorm
+from ..internals.modules import BatchNorm
 from ..layouts.base import Layout
 from ..structure import find_decoder, pretrained_model
 from ..tensors import round_up

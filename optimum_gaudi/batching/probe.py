@@ -9,7 +9,7 @@ from torch import nn
 
 from .. import ranks
 from ..forwards import class_forward, temporary_forward
-from ..internals import submodules
+from ..internals.modules import submodules
 from ..layouts.base import Layout
 from .buckets import map_outputs
 from .fp32 import in_fp32

@@ -11,7 +11,8 @@ from transformers.loss.loss_utils import ForCausalLMLoss
 
 from ..devices.base import Device
 from ..forwards import replaced_forward
-from ..internals import BatchNorm, attention_name
+from ..internals.modules import BatchNorm
+from ..internals.pretrained import attention_name
 from ..structure import input_embedding, pretrained_model, text_part
 from ..tensors import additive_mask
 from .buckets import IGNORED, Batch, Extent, Padding, has_length, pad

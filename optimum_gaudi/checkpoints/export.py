@@ -19,7 +19,9 @@ from .. import ranks
 from ..batching.known import foreign_origin
 from ..fp8.stored import stored_modules
 from ..fp8.stored_state import widen_state
-from ..internals import copy_of_structure, is_zero3_parameter, keys_not_saved, weight_conversions
+from ..internals.modules import copy_of_structure
+from ..internals.pretrained import keys_not_saved, weight_conversions
+from ..internals.zero import is_zero3_parameter
 from ..layouts.base import Layout
 from ..layouts.pieces import assemble, host_group, local
 from ..loading.host_memory import releasing_freed_memory, scratch

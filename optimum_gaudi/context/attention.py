@@ -15,7 +15,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedConfig
 
-from ..internals import attention_name, temporary_attention
+from ..internals.pretrained import attention_name, temporary_attention
 from ..overrides import override
 from ..tensors import additive_mask, compute_dtype, round_up
 from .group import Group

@@ -12,7 +12,7 @@ from ..batching.probe import Outputs, Probe, UnprovenError, on_all_ranks, requir
 from ..batching.proofs import MIXING, random_tokens
 from ..batching.verdicts import Verdicts
 from ..devices.base import FUSED_ATTENTION, UNFUSED_ATTENTION
-from ..internals import uses_attention_registry
+from ..internals.pretrained import uses_attention_registry
 from ..structure import find_blocks, text_part
 from .attention import attention_names, trading_heads
 from .cut_call import Cutter, rotaries_that_follow_length

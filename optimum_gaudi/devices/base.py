@@ -18,7 +18,8 @@ from ..fp8.engine import Engine
 from ..fp8.layers import Fp8Layers
 from ..fp8.recipe import E4M3_LIMITS, Recipe
 from ..fp8.stored_products import StoredProducts, emulated_gemm
-from ..internals import compiling_seconds, disable_hub_kernels
+from ..internals.pretrained import disable_hub_kernels
+from ..internals.tracing import compiling_seconds
 from ..messages import warn_rank_zero
 from ..overrides import override
 from ..settings import DeviceSettings, HpuSettings

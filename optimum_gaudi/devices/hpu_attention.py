@@ -11,7 +11,7 @@ from transformers.masking_utils import sdpa_mask
 from ..fp8.attention import Fp8Attention
 from ..fp8.layers import Fp8Layers
 from ..fp8.transformer_engine import TransformerEngine
-from ..internals import attention_name, can_switch_to_sdpa
+from ..internals.pretrained import attention_name, can_switch_to_sdpa
 from ..settings import HpuSettings
 from ..structure import outermost_pretrained
 from ..tensors import additive_mask, compute_dtype

@@ -17,7 +17,7 @@ from transformers import PreTrainedModel
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from ..forwards import Forward, replaced_forward, wrap_forward
-from ..internals import own_parameters
+from ..internals.modules import own_parameters
 
 _PRODUCTS = (torch.mul, torch.Tensor.mul, torch.Tensor.__mul__, torch.Tensor.__rmul__)
 _LEFT_ALONE: tuple[Forward, ...] = (*_PRODUCTS, torch.topk, torch.Tensor.topk)

@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 from ..experts import find_experts, set_runner, stacks, stock_name
-from ..internals import activate, post_expert_norm
+from ..internals.pretrained import activate, post_expert_norm
 from ..messages import warn_rank_zero
 from ..tensors import compute_dtype
 from .hpu_checks import check_experts

@@ -7,7 +7,8 @@ import torch
 from torch import nn
 
 from ..forwards import StandIn, replace_forward, replaced_forward, stand_in_of
-from ..internals import run_with_weights, whole_shape
+from ..internals.modules import run_with_weights
+from ..internals.zero import whole_shape
 from .kernels import Function, Use
 
 

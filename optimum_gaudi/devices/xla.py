@@ -11,7 +11,7 @@ from torch import nn
 
 from .. import ranks
 from ..fp8.layers import Fp8Layers
-from ..internals import replace_checkpointing
+from ..internals.pretrained import replace_checkpointing
 from ..messages import warn_rank_zero
 from .base import Axes, Memory, OptimizerChoice, SpmdDevice, set_attention
 from .host import process_memory

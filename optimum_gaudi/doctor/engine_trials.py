@@ -19,7 +19,7 @@ from ..checkpoints.trees import load_tree, save_tree
 from ..devices.hpu_checks import FP32, HPU, agree, agree_in_training, expect, noise
 from ..fp8.recipe import Recipe
 from ..fp8.transformer_engine import IMPORT_PATHS, TransformerEngine
-from ..internals import dynamo_settings
+from ..internals.tracing import dynamo_settings
 from . import bridge
 from .compare import Prepare, train_like_the_cpu
 

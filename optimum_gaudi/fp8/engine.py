@@ -8,7 +8,7 @@ from typing import Any, Protocol
 import torch
 from torch import nn
 
-from ..internals import Checkpoint, replace_checkpointing
+from ..internals.pretrained import Checkpoint, replace_checkpointing
 from .recipe import Recipe
 
 

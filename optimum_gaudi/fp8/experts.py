@@ -12,7 +12,8 @@ import torch
 from torch import nn
 
 from ..experts import Stack, stacks
-from ..internals import activate, post_expert_norm, whole_shape
+from ..internals.pretrained import activate, post_expert_norm
+from ..internals.zero import whole_shape
 from .engine import Engine
 from .product import Product
 

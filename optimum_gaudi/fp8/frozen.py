@@ -10,7 +10,7 @@ from torch import nn
 from .. import ranks
 from ..experts import set_runner, stack_names
 from ..forwards import redirect_forward, replace_forward
-from ..internals import own_parameters
+from ..internals.modules import own_parameters
 from ..loading.host_memory import releasing_freed_memory, untouched_zeros
 from ..overrides import entry
 from ..structure import (

@@ -10,7 +10,7 @@ from transformers.pytorch_utils import Conv1D
 
 from ..experts import set_runner, stacks
 from ..forwards import LinearPart, StandIn, replace_forward, stand_in_of
-from ..internals import whole_shape
+from ..internals.zero import whole_shape
 from ..overrides import override
 from ..structure import adapts_parameters
 from .engine import Engine, Fp8Layer

@@ -11,7 +11,8 @@ from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 from ..experts import find_experts, stacks
-from ..internals import run_with_weights, whole_shape
+from ..internals.modules import run_with_weights
+from ..internals.zero import whole_shape
 from ..structure import adapter_modules, base_layer, find_blocks, pretrained_model
 
 _HEAD_ROLES = re.compile(r"(^|[._])(heads?|classifier|score)($|[._])")

@@ -13,7 +13,7 @@ from typing import NamedTuple, cast
 import torch
 from torch import nn
 
-from ..internals import own_parameters
+from ..internals.modules import own_parameters
 from ..overrides import entry
 from ..tensors import round_up
 

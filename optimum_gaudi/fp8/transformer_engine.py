@@ -19,7 +19,7 @@ import torch
 from torch import nn
 from transformers import PreTrainedModel
 
-from ..internals import Checkpoint
+from ..internals.pretrained import Checkpoint
 from ..messages import warn_rank_zero
 from .engine import Engine, Kernel
 from .recipe import Recipe

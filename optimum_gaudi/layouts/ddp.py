@@ -12,7 +12,7 @@ from torch.optim import Optimizer
 from .. import ranks
 from ..devices.base import Device
 from ..fp8.frozen import hiding_frozen_matrices
-from ..internals import forget_accelerate, hiding_from_ddp, ignored_by_ddp
+from ..internals.distributed import forget_accelerate, hiding_from_ddp, ignored_by_ddp
 from ..settings import LayoutSettings
 from ..structure import unique_tensors
 from .base import Layout

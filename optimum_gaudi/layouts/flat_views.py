@@ -9,7 +9,7 @@ from torch import nn
 from torch.distributed.fsdp import FullyShardedDataParallel
 
 from ..fp8.stored import record_of
-from ..internals import intercept_calls, own_parameters
+from ..internals.modules import intercept_calls, own_parameters
 from ..structure import base_layer
 from .quantized import packed_layers
 

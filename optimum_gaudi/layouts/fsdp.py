@@ -16,7 +16,7 @@ from torch.optim import Optimizer
 
 from .. import ranks
 from ..devices.base import Device
-from ..internals import run_in_step
+from ..internals.pretrained import run_in_step
 from ..loading.host_memory import releasing_freed_memory
 from ..loading.transfer import agree_on_model, warn_of_private_copies
 from ..settings import LayoutSettings

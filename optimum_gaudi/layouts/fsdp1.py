@@ -18,15 +18,8 @@ from torch.distributed.fsdp.wrap import CustomPolicy
 from torch.optim import Optimizer
 
 from .. import ranks
-from ..internals import (
-    HYBRID_SHARD_ZERO2,
-    Checkpoint,
-    free_gathered,
-    is_gathered,
-    keeping_after_forward,
-    keeping_flat_weights,
-    replace_checkpointing,
-)
+from ..internals.fsdp import HYBRID_SHARD_ZERO2, free_gathered, is_gathered, keeping_after_forward, keeping_flat_weights
+from ..internals.pretrained import Checkpoint, replace_checkpointing
 from ..loading.host_memory import untouched_zeros
 from ..messages import warn_rank_zero
 from ..structure import adapter_modules, has_adapters, replace_tensors, unique_tensors

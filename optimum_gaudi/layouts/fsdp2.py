@@ -16,7 +16,7 @@ from torch.distributed.fsdp import (
     register_fsdp_forward_method,
 )
 
-from ..internals import abandon_pass, adopt_output, before_reducing, keeping_weights, make_root, reduce_last
+from ..internals.fsdp import abandon_pass, adopt_output, before_reducing, keeping_weights, make_root, reduce_last
 from ..structure import adapter_modules, first_names, named_tensors, replace_tensors, restore_ties, unique_tensors
 from .appearance import keep_class_name
 from .fsdp import Fsdp

@@ -6,7 +6,7 @@ from itertools import count
 
 from .. import ranks
 from ..devices.base import Device
-from ..internals import collectives_started, default_store
+from ..internals.distributed import collectives_started, default_store
 
 PATIENCE = timedelta(seconds=60)
 _attempts = count()

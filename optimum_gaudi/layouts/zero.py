@@ -14,9 +14,8 @@ from torch.optim import Optimizer
 
 from .. import ranks
 from ..devices.base import Device
-from ..internals import (
-    DEEPSPEED_NAMES,
-    check_names,
+from ..internals.names import DEEPSPEED_NAMES, check_names
+from ..internals.zero import (
     disable_deepspeed_op,
     forget_zero3_engine,
     in_use_under_zero3,

@@ -16,7 +16,7 @@ from transformers.integrations.deepspeed import HfDeepSpeedConfig, set_hf_deepsp
 from transformers.utils import is_torch_hpu_available, is_torch_xla_available
 
 from .. import ranks
-from ..internals import from_config
+from ..internals.pretrained import from_config
 from ..overrides import environment
 from ..structure import replace_tensors, unique_tensors
 from .host_memory import loading_into_files, untouched_zeros

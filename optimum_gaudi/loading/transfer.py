@@ -9,7 +9,8 @@ from torch import nn
 from transformers.utils.logging import tqdm
 
 from .. import ranks
-from ..internals import is_zero3_parameter, weight_conversions, whole_shape
+from ..internals.pretrained import weight_conversions
+from ..internals.zero import is_zero3_parameter, whole_shape
 from ..messages import warn_rank_zero
 from ..structure import first_names, named_tensors, pretrained_model
 from ..tensors import dtype_name

@@ -9,7 +9,7 @@ from typing import cast
 import torch
 from torch.autograd.function import FunctionCtx
 
-from ..internals import NEEDS_VALUES, FakeTensor, FakeTensorMode, TorchDispatchMode, map_tensors, tensors_in
+from ..internals.tracing import NEEDS_VALUES, FakeTensor, FakeTensorMode, TorchDispatchMode, map_tensors, tensors_in
 from ..overrides import override
 
 _REAL_VALUES = 2**22  # a result of up to this size is computed, if no weight went into it

@@ -29,7 +29,8 @@ from ..fp8.recipe import E4M3_LIMITS, Recipe
 from ..fp8.stored import E4M3
 from ..fp8.stored_products import StoredProducts, emulated_gemm
 from ..fp8.transformer_engine import configured_outputs
-from ..internals import attention_name, set_attention_name, tensors_in, uses_attention_registry
+from ..internals.pretrained import attention_name, set_attention_name, uses_attention_registry
+from ..internals.tracing import tensors_in
 from ..layouts.footprints import footprint_of
 from ..layouts.quantized import packed_layers
 from ..layouts.tensor_parallel import local_shapes

@@ -14,7 +14,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedConfig, Pre
 
 from ..batching.buckets import Batch
 from ..devices.cards import CARDS
-from ..internals import from_config
+from ..internals.pretrained import from_config
 from ..messages import did_you_mean, in_one_line, in_units
 from ..settings.files import require_count
 from ..settings.offline import OfflineArguments

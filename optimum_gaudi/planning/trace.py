@@ -17,7 +17,8 @@ from transformers import Cache
 
 from ..forwards import Forward, intercept_forward, replaced_forward
 from ..fp8.transformer_engine import against_reentering
-from ..internals import map_tensors, tensor_version, tensors_in
+from ..internals.modules import tensor_version
+from ..internals.tracing import map_tensors, tensors_in
 from .counting import Counter, stand_in
 
 Call = tuple[tuple[object, ...], dict[str, object]]

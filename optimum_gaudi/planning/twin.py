@@ -9,7 +9,8 @@ import torch
 from torch import nn
 from transformers import PreTrainedConfig
 
-from ..internals import forget_takeovers, whole_shape
+from ..internals.modules import forget_takeovers
+from ..internals.zero import whole_shape
 
 
 def twin_of(model: nn.Module) -> nn.Module:

@@ -16,7 +16,7 @@ from ..batching.known import Foreign, find_foreign, foreign_origin
 from ..batching.probe import UnprovenError, on_all_ranks, require
 from ..batching.proofs import prove_sum
 from ..batching.shortcuts import Shortcuts
-from ..internals import BatchNorm, gradient_hooks
+from ..internals.modules import BatchNorm, gradient_hooks
 from ..messages import in_one_line
 from . import upstream
 from .replicas import Replicas

@@ -14,7 +14,8 @@ from .. import ranks
 from ..batching.known import find_foreign, foreign_origin, within
 from ..forwards import Forward, intercept_forward
 from ..fp8.transformer_engine import against_reentering, configured_outputs
-from ..internals import Checkpoint, checkpoint_function, recomputing, step_hooks, tensor_version
+from ..internals.modules import step_hooks, tensor_version
+from ..internals.pretrained import Checkpoint, checkpoint_function, recomputing
 from ..layouts.footprints import ROOT
 from ..layouts.pieces import local
 from ..messages import in_units, warn_rank_zero

@@ -19,7 +19,8 @@ from .. import ranks
 from ..batching.buckets import map_outputs
 from ..batching.known import find_foreign, within
 from ..forwards import Forward, intercept_forward
-from ..internals import Checkpoint, around_checkpointing, compiling_backward_at_once, dynamo_settings
+from ..internals.pretrained import Checkpoint, around_checkpointing
+from ..internals.tracing import compiling_backward_at_once, dynamo_settings
 from ..layouts.base import Layout
 from ..messages import in_one_line, warn_rank_zero
 from ..settings import CompileSettings

@@ -15,7 +15,7 @@ from transformers import PreTrainedModel
 
 from .. import ranks
 from ..batching.known import foreign_origin
-from ..internals import is_zero3_parameter
+from ..internals.zero import is_zero3_parameter
 from . import upstream
 from .shares import Share
 

@@ -13,7 +13,7 @@ from transformers.loss.loss_utils import LOSS_MAPPING, ForCausalLMLoss
 from ..batching.buckets import IGNORED
 from ..batching.known import foreign_origin
 from ..forwards import Forward, intercept_forward
-from ..internals import assigned_loss_function, temporary_loss_function
+from ..internals.pretrained import assigned_loss_function, temporary_loss_function
 from ..structure import outermost_pretrained
 
 

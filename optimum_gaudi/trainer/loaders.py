@@ -17,7 +17,7 @@ from accelerate.data_loader import BatchSamplerShard, DataLoaderDispatcher, Data
 from torch.utils.data import BatchSampler, DataLoader, IterableDataset
 
 from .. import ranks
-from ..internals import replace_dealing
+from ..internals.distributed import replace_dealing
 
 T = TypeVar("T")
 Loader = DataLoader[object]

@@ -11,7 +11,7 @@ from ..batching.known import Foreign
 from ..batching.pipeline import BatchPipeline
 from ..forwards import Forward, intercept_forward
 from ..fp8.layers import Fp8Layers
-from ..internals import after_enabling_checkpointing
+from ..internals.pretrained import after_enabling_checkpointing
 
 if TYPE_CHECKING:
     from .mixin import GaudiTrainerMixin

@@ -12,7 +12,9 @@ from .. import ranks
 from ..fp8.frozen import FrozenWeights, showing_plain_structure
 from ..fp8.layers import Fp8Layers
 from ..fp8.stored import stored_modules
-from ..internals import BatchNorm, is_fsdp1_parameter, whole_shape
+from ..internals.fsdp import is_fsdp1_parameter
+from ..internals.modules import BatchNorm
+from ..internals.zero import whole_shape
 from ..layouts.base import Layout
 from ..layouts.paths import backward_on_every_rank
 from ..layouts.quantized import keep_packing

@@ -14,7 +14,8 @@ from transformers import PreTrainedModel
 
 from .. import ranks
 from ..batching.pipeline import BatchPipeline
-from ..internals import intercept_calls, is_zero3_parameter
+from ..internals.modules import intercept_calls
+from ..internals.zero import is_zero3_parameter
 from ..layouts import choose_layout
 from ..layouts.appearance import refuse_whole_weight_methods, showing_shapes
 from ..layouts.base import Layout

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from .. import ranks
-from ..internals import whole_shape
+from ..internals.zero import whole_shape
 from ..overrides import override
 from .shares import Share
 

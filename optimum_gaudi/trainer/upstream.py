@@ -16,9 +16,11 @@ from accelerate.utils import DynamoBackend, TorchDynamoPlugin
 from torch import nn
 from transformers import Trainer, TrainerState, TrainingArguments
 
-from .. import internals, ranks
+from .. import ranks
 from ..batching.known import Foreign, class_name, foreign_origin
 from ..devices.base import Device, OptimizerChoice
+from ..internals.distributed import forget_fsdp_plugin
+from ..internals.names import NAMES, check_names, incompatible
 from ..overrides import environment, override
 from ..training_args import GaudiArgumentsMixin
 from .shares import Count
@@ -73,8 +75,8 @@ def check_trainer() -> None:
         try:
             inspect.signature(getattr(Trainer, name)).bind_partial("self", *positional, **keywords)
         except (AttributeError, TypeError):
-            raise internals.incompatible("transformers", f"Trainer.{name}") from None
-    internals.check_names({**internals.NAMES, "transformers.trainer": " ".join([*HOOKS, ATTRIBUTES])})
+            raise incompatible("transformers", f"Trainer.{name}") from None
+    check_names({**NAMES, "transformers.trainer": " ".join([*HOOKS, ATTRIBUTES])})
 
 
 # Set-up
@@ -105,7 +107,7 @@ def without_accelerate_fsdp() -> AbstractContextManager[None]:
 
     So would stock, if it found the plugin that an earlier trainer has left in accelerate's shared state.
     """
-    internals.forget_fsdp_plugin()
+    forget_fsdp_plugin()
     return environment("ACCELERATE_USE_FSDP", "false")
 
 

@@ -60,7 +60,7 @@ class TrlMixin(GaudiTrainerMixin):
     _library = Trl()
 
     def __init__(self, *positional: Any, **keywords: Any) -> None:
-        trl.check_names()
+        trl.check_private_names()
         for value in (*positional, *keywords.values()):
             if isinstance(value, TrainingArguments):
                 settle_options(value)

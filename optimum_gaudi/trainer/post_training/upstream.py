@@ -10,7 +10,8 @@ from packaging.version import Version
 from torch import nn
 from transformers import Trainer, TrainerCallback
 
-from ... import internals, ranks
+from ... import ranks
+from ...internals.names import check_names
 from ...overrides import override
 
 if TYPE_CHECKING:
@@ -19,7 +20,7 @@ if TYPE_CHECKING:
 LOWEST = "1.16.0"  # the first whose head runs without Triton
 _WITH_REFERENCE = """_get_cache_file_path _metrics _precompute_ref_logps _total_train_tokens _tp_size
     compute_ref_log_probs create_model_from_path prepare_deepspeed"""
-# As `internals.NAMES`.
+# As `NAMES` in internals/names.py.
 NAMES = {
     "trl.trainer.callbacks": "_sync_target_model sync_target_model",
     "trl.trainer.dpo_trainer": _WITH_REFERENCE,
@@ -35,10 +36,10 @@ def is_admitted() -> bool:
     return Version(version("trl")).release >= Version(LOWEST).release
 
 
-def check_names() -> None:
+def check_private_names() -> None:
     """A class that was mixed by hand with an older TRL goes without what that lacks."""
     if is_admitted():
-        internals.check_names({module: names for module, names in NAMES.items() if module in sys.modules})
+        check_names({module: names for module, names in NAMES.items() if module in sys.modules})
 
 
 def count_tokens_once(trainer: Trainer) -> None:
