@@ -17,6 +17,7 @@ import transformers as hf
 import optimum_gaudi
 from optimum_gaudi import GaudiSeq2SeqTrainer, GaudiTrainer
 
+from .support.marks import slow
 from .support.runs import forget_earlier_runs
 
 pytestmark = pytest.mark.host
@@ -56,18 +57,35 @@ def test_the_mixin_adds_one_private_attribute_and_none_comes_later(job):
     assert set(vars(trainer._gaudi)) == owned
 
 
-def test_a_deleted_trainer_is_freed_without_the_garbage_collector(job):
-    trainer = job(max_steps=1).trainer()
-    trainer.train()
-    trainer.evaluate()
+def outliving_the_trainer(job):
+    trainer = job.trainer()
     gc.disable()
     try:
-        parts = trainer, trainer.accelerator, trainer.callback_handler.train_dataloader
-        alive = [weakref.ref(part) for part in parts]
+        trainer.train()
+        trainer.evaluate()
+        parts = {"trainer": trainer, "model": trainer.model, "accelerator": trainer.accelerator}
+        parts |= {"optimizer": trainer.optimizer, "loader": trainer.callback_handler.train_dataloader}
+        parts["embedding"] = trainer.model.get_input_embeddings()
+        alive = {name: weakref.ref(part) for name, part in parts.items()}
         del trainer, parts
-        assert [part() for part in alive] == [None] * 3
+        return {name for name, part in alive.items() if part() is not None}
     finally:
         gc.enable()
+
+
+@pytest.mark.parametrize(
+    ("name", "kind"),
+    [
+        ("one", "llama"),
+        ("ddp", "llama"),
+        slow("ddp", "llava"),
+        *(slow(n, "llama") for n in ("fsdp1", "fsdp2", "zero3")),
+    ],
+)
+def test_a_deleted_trainer_is_freed_without_the_garbage_collector(job, on_layout, name, kind):
+    in_cycles = set() if name in ("one", "ddp") else {"model", "embedding"}  # of the sharding engines' own making
+    for alive in on_layout(name, outliving_the_trainer, job(kind, max_steps=1)):
+        assert alive <= in_cycles
 
 
 def test_a_pickled_accelerator_outlives_its_trainer(job):

@@ -170,14 +170,18 @@ class Shortcuts:
         draws = bool(packer and packer.rules.draws)
         site = self.model if class_name(type(self.model)).startswith("peft.") else inner  # AdaLoRA adds to the loss
 
-        def loss_of(batch: Batch, count: torch.Tensor) -> torch.Tensor:
-            nonlocal draws
+        def run(batch: Batch, count: torch.Tensor) -> dict[str, torch.Tensor]:
             outputs = probe.run(site, batch | {"num_items_in_batch": count, "use_cache": False, "return_dict": True})
             require(not probe.changed_buffers, "the model keeps statistics of its batches")
+            return outputs
+
+        def loss_of(batch: Batch, count: torch.Tensor) -> torch.Tensor:
+            nonlocal draws
+            outputs = run(batch, count)
             if inner.training and not on_all_ranks(not probe.drew_random_numbers):
                 draws = True
                 probe.train(False)
-                return loss_of(batch, count)
+                outputs = run(batch, count)
             require(".loss" in outputs, "the model returns no loss")
             return outputs[".loss"]
 

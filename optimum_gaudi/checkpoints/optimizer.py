@@ -215,20 +215,23 @@ def _read_stock(
         )
     in_order = list(parameters) if len(named) == len(saved["param_groups"]) else stock_order
     names = dict(zip(keys, keys if by_name else in_order, strict=True))
-
-    def cut(name: str, value: object) -> object:
-        if isinstance(value, dict):
-            return {key: cut(name, item) for key, item in value.items()}
-        if isinstance(value, list | tuple | deque):
-            return type(value)(cut(name, item) for item in value)
-        whole = torch.empty(layout.full_shape(name, parameters[name]), device="meta")
-        layers = layers_like(value, whole)
-        pieces = [torch.zeros_like(parameters[name], dtype=layer.dtype) for layer in layers]
-        for piece, layer in zip(pieces, layers, strict=True):
-            layout.load_full(name, piece, layer)
-        return value if not layers else pieces[0] if layers[0] is value else torch.stack(pieces)
-
     held = {names[key]: entries for key, entries in saved["state"].items() if names.get(key) in parameters}
-    state = {name: {key: cut(name, value) for key, value in entries.items()} for name, entries in held.items()}
+    state = {
+        name: {key: _cut(value, name, parameters[name], layout) for key, value in entries.items()}
+        for name, entries in held.items()
+    }
     groups = [{**group, "params": [names[key] for key in group["params"]]} for group in saved["param_groups"]]
     return state | _shared(saved), groups
+
+
+def _cut(value: object, name: str, parameter: torch.Tensor, layout: Layout) -> object:
+    """This rank's piece of a parameter's whole state."""
+    if isinstance(value, dict):
+        return {key: _cut(item, name, parameter, layout) for key, item in value.items()}
+    if isinstance(value, list | tuple | deque):
+        return type(value)(_cut(item, name, parameter, layout) for item in value)
+    layers = layers_like(value, torch.empty(layout.full_shape(name, parameter), device="meta"))
+    pieces = [torch.zeros_like(parameter, dtype=layer.dtype) for layer in layers]
+    for piece, layer in zip(pieces, layers, strict=True):
+        layout.load_full(name, piece, layer)
+    return value if not layers else pieces[0] if layers[0] is value else torch.stack(pieces)

@@ -44,12 +44,12 @@ def _towers(model: nn.Module, wary: bool) -> list[nn.Module]:
     for name, module in inner.named_modules():
         if module is embedding or (module is not head and table & set(module.parameters(recurse=False))):
             trunk |= {module, *_nearest_blocks(inner, name, blocks)}
+    return list(_beside(trunk, inner))
 
-    def beside_trunk(module: nn.Module) -> Iterator[nn.Module]:
-        for child in set(module.children()) - trunk:
-            yield from [child] if trunk.isdisjoint(child.modules()) else beside_trunk(child)
 
-    return list(beside_trunk(inner))
+def _beside(trunk: set[nn.Module], module: nn.Module) -> Iterator[nn.Module]:
+    for child in set(module.children()) - trunk:
+        yield from [child] if trunk.isdisjoint(child.modules()) else _beside(trunk, child)
 
 
 def _is_multimodal(model: PreTrainedModel) -> bool:
