@@ -168,17 +168,13 @@ def measured(setup: str, folder: Path) -> int:
 def gathered(setup: str, folder: Path) -> float:
     """Per step, once the first is over."""
     totals = []
-
-    class Counting(GaudiTrainer):
-        def log(self, *positional: object) -> None:
-            totals.append(gathers.bytes)
-
-    start_afresh()
-    trainer = trainer_for(f"{setup} --logging_steps=1", folder, steps=4)
-    trainer.__class__ = Counting
-    with Gathers() as gathers:
-        trainer.train()
-    return (totals[3] - totals[0]) / 3
+    for steps in (1, 4):
+        start_afresh()
+        trainer = trainer_for(f"{setup} --logging_steps=1", folder, steps=steps)
+        with Gathers() as gathers:
+            trainer.train()
+        totals.append(gathers.bytes)
+    return (totals[1] - totals[0]) / 3
 
 
 def on_cards(measure: str, setups: list[str], folder: Path) -> dict[str, float]:

@@ -9,6 +9,7 @@ from torch import nn
 
 from .. import ranks
 from ..forwards import class_forward, temporary_forward
+from ..generators import keeping_random_state
 from ..internals.modules import submodules
 from ..layouts.base import Layout
 from .buckets import map_outputs
@@ -113,9 +114,9 @@ class Probe:
                 failure.append(f"{refusal} ({raised})" if refusal else raised)
             return {}
 
-        with temporary_forward(self.model, guarded), _layers_put_back(self.model, failure):
+        with temporary_forward(self.model, guarded), _layers_put_back(self.model, failure), keeping_random_state():
             self.root()
-        self.random_state_after = self.device.random_state()
+            self.random_state_after = self.device.random_state()
         self.drew_random_numbers = not all(map(torch.equal, before, self.random_state_after))
         self.device.set_random_state(before)
         changed = [buffer for buffer, value in buffers.items() if not _unchanged(buffer, value)]

@@ -2,10 +2,13 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
+from functools import partial
 
 import torch.distributed as dist
+from accelerate import Accelerator, DistributedType
 from accelerate.state import AcceleratorState
 from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
 
 from ..overrides import override
 
@@ -38,6 +41,16 @@ def replace_dealing(shard: object, indices: Callable[[], Iterator[list[int]]]) -
     """Have a `BatchSamplerShard` give these batches. Whatever holds it, or asks it for its length, is unaffected."""
     with override(shard, "_iter_with_no_split", indices), override(shard, "_iter_with_split", indices):
         yield
+
+
+def set_loader_mesh(accelerator: Accelerator, mesh: DeviceMesh | None) -> None:
+    """accelerate keeps one mesh for the process, where another trainer may have put its own."""
+    vars(accelerator)["_prepare_device_mesh"] = partial(_loader_mesh, accelerator.state, mesh)
+
+
+def _loader_mesh(state: AcceleratorState, own: DeviceMesh | None) -> DeviceMesh | None:
+    mesh = own if own is not None or state.parallelism_config is None else state.device_mesh
+    return getattr(state, "ds_device_mesh", mesh) if state.distributed_type == DistributedType.DEEPSPEED else mesh
 
 
 def forget_accelerate(model: nn.Module) -> None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
+from pkgutil import resolve_name
 from typing import TypeVar, cast
 
 import torch
@@ -14,6 +15,7 @@ BatchNorm = nn.modules.batchnorm._BatchNorm
 HOOKS = "_forward_pre_hooks _forward_hooks _backward_pre_hooks _backward_hooks"
 GLOBAL_HOOKS = "_global_forward_pre_hooks _global_forward_hooks _global_backward_pre_hooks _global_backward_hooks"
 STEP_HOOKS = "_optimizer_step_pre_hooks _optimizer_step_post_hooks"
+GLOBAL_STEP_HOOKS = "_global_optimizer_pre_hooks _global_optimizer_post_hooks"
 
 
 def submodules(module: nn.Module) -> dict[str, nn.Module | None]:
@@ -61,7 +63,10 @@ def gradient_hooks(weight: torch.Tensor) -> list[Callable[..., object]]:
 
 
 def step_hooks(optimizer: object) -> list[Callable[..., object]]:
-    return [hook for name in STEP_HOOKS.split() for hook in getattr(optimizer, name, {}).values()]
+    """Its own, and those on all optimizers."""
+    tables = [getattr(optimizer, name, {}) for name in STEP_HOOKS.split()]
+    tables += [resolve_name(f"torch.optim.optimizer:{name}") for name in GLOBAL_STEP_HOOKS.split()]
+    return [hook for table in tables for hook in table.values()]
 
 
 def tensor_version(tensor: torch.Tensor) -> int:

@@ -9,7 +9,7 @@ from pkgutil import resolve_name
 from types import CodeType
 from typing import cast
 
-from .modules import GLOBAL_HOOKS, HOOKS, STEP_HOOKS
+from .modules import GLOBAL_HOOKS, GLOBAL_STEP_HOOKS, HOOKS, STEP_HOOKS
 
 # For each library, the lowest version that we admit and the newest that the tests have run with.
 TESTED = {
@@ -21,7 +21,7 @@ TESTED = {
 }
 # For each upstream module, the names that it must still have, or use in its functions.
 NAMES = {
-    "accelerate.accelerator": "_is_accelerate_prepared",
+    "accelerate.accelerator": "_is_accelerate_prepared _prepare_device_mesh",
     "accelerate.data_loader": "_iter_with_no_split _iter_with_split",
     "accelerate.state": "_shared_state",
     "torch._tensor": "_backward_hooks _post_accumulate_grad_hooks",
@@ -40,7 +40,7 @@ NAMES = {
     "torch.nn.modules.batchnorm": "_BatchNorm",
     "torch.nn.modules.module": f"_call_impl _compiled_call_impl _modules _parameters {HOOKS} {GLOBAL_HOOKS}",
     "torch.nn.parallel.distributed": "_ddp_params_and_buffers_to_ignore",
-    "torch.optim.optimizer": STEP_HOOKS,
+    "torch.optim.optimizer": f"{STEP_HOOKS} {GLOBAL_STEP_HOOKS}",
     "transformers.core_model_loading": "_weight_conversions",
     "transformers.distributed.fsdp": "_is_fsdp_managed_module",
     "transformers.configuration_utils": """_attn_implementation_internal _experts_implementation

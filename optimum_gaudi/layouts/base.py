@@ -17,13 +17,13 @@ from torch.optim import Optimizer
 
 from ..context.group import Group
 from ..devices.base import Device, OptimizerChoice
+from ..internals.distributed import set_loader_mesh
 from ..loading.transfer import agree_on_model, send_from_rank_zero
 from ..messages import warn_rank_zero
-from ..overrides import wrap_method
 from ..settings import LayoutSettings
 from ..structure import unique_tensors, unwrapped
 from .appearance import PluginView, showing_shapes
-from .mesh import build_context_mesh, gather_once_per_copy, prepare_loader_on
+from .mesh import build_context_mesh, gather_once_per_copy
 from .pieces import Piece
 
 Gather = Callable[..., object]  # collects one batch's predictions or labels from all ranks
@@ -57,7 +57,7 @@ class Layout(ABC):
         """Tell accelerate which ranks must get the same batches."""
         if self.plugin_view:
             accelerator.state.fsdp_plugin = self.plugin_view.plugin
-        wrap_method(accelerator, "prepare_data_loader", partial(prepare_loader_on, self.batch_mesh))
+        set_loader_mesh(accelerator, self.batch_mesh)
 
     def place(self, model: nn.Module) -> None:
         """Called where stock moves the whole model to the device, which a layout that shards must not do."""

@@ -1,7 +1,6 @@
 """How the ranks are arranged: copies of the model x shards of a copy x parts of a layer."""
 
 import os
-from contextlib import nullcontext
 
 import torch
 from accelerate import Accelerator
@@ -9,7 +8,6 @@ from accelerate.utils import recursively_apply
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from .. import ranks
-from ..overrides import Method, override
 
 
 def build_mesh(device_type: str, hybrid: bool, tensor_parallel: int = 1) -> DeviceMesh:
@@ -34,15 +32,6 @@ def build_mesh(device_type: str, hybrid: bool, tensor_parallel: int = 1) -> Devi
 def build_context_mesh(device_type: str, size: int) -> DeviceMesh:
     """Neighbouring ranks share rows. Their axis is named "tp", since along that one accelerate repeats a batch."""
     return init_device_mesh(device_type, (ranks.world_size() // size, size), mesh_dim_names=("dp_shard", "tp"))
-
-
-def prepare_loader_on(
-    mesh: DeviceMesh | None, accelerator: Accelerator, stock: Method, /, *positional: object, **keywords: object
-) -> object:
-    """accelerate keeps one mesh for the process, where another trainer may have put its own."""
-    own = mesh is not None or accelerator.parallelism_config is None
-    with override(accelerator.state, "device_mesh", mesh) if own else nullcontext():
-        return stock(*positional, **keywords)
 
 
 def position(mesh: DeviceMesh, axis: str) -> tuple[int, int]:

@@ -4,13 +4,10 @@ A few classes are known to. Any other is tried out: one copy of it steps whole t
 layout's form, and the two must agree.
 """
 
-import random
 from collections import deque
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from weakref import WeakSet
 
-import numpy as np
 import torch
 from accelerate.optimizer import AcceleratedOptimizer
 from accelerate.utils.deepspeed import DummyOptim
@@ -19,6 +16,7 @@ from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tenso
 from torch.optim import SGD, Adagrad, Adam, AdamW, Optimizer, RMSprop
 
 from .. import ranks
+from ..generators import keeping_random_state
 from .optimizer_copy import copy_optimizer
 from .pieces import local
 
@@ -43,7 +41,7 @@ def require_elementwise(optimizer: Optimizer, layout_name: str) -> None:
     if kind in _KNOWN or kind.__module__.startswith(_KNOWN_MODULES) or optimizer in _proven:
         return
     held = [parameter for group in optimizer.param_groups for parameter in group["params"]]
-    with _keeping_random_state(held[0].device), torch.compiler.set_stance("force_eager"):
+    with keeping_random_state(held[0].device), torch.compiler.set_stance("force_eager"):
         own = _objection(optimizer, held, layout_name)
     if reason := next(filter(None, ranks.all_gather_json("trying the optimizer", own)), None):
         argument = "fsdp" if layout_name.startswith("FSDP") else "deepspeed"
@@ -184,16 +182,3 @@ def layers_like(value: object, parameter: torch.Tensor) -> list[torch.Tensor]:
         return list(value) if parameter.ndim and value.shape[1:] == parameter.shape else []
     items = list(value) if isinstance(value, list | tuple | deque) else []
     return items if all(torch.is_tensor(item) and item.ndim and item.shape == parameter.shape for item in items) else []
-
-
-@contextmanager
-def _keeping_random_state(device: torch.device) -> Iterator[None]:
-    sources = [torch] if device.type == "cpu" else [torch, torch.get_device_module(device)]
-    python, numpy, states = random.getstate(), np.random.get_state(), [source.get_rng_state() for source in sources]
-    try:
-        yield
-    finally:
-        random.setstate(python)
-        np.random.set_state(numpy)
-        for source, state in zip(sources, states, strict=True):
-            source.set_rng_state(state)

@@ -15,6 +15,7 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 from ..batching.buckets import Batch
 from ..batching.calls import by_keyword
 from ..batching.chunked_loss import LogitRule, Selection, chunk_rows, chunked_loss
+from ..batching.known import without_foreign_hooks
 from ..batching.verdicts import Verdicts
 from ..context.attention import trading_heads
 from ..context.cut_call import Cutter
@@ -29,6 +30,7 @@ from ..fp8.recipe import E4M3_LIMITS, Recipe
 from ..fp8.stored import E4M3
 from ..fp8.stored_products import StoredProducts, emulated_gemm
 from ..fp8.transformer_engine import configured_outputs
+from ..generators import keeping_random_state
 from ..internals.pretrained import attention_name, set_attention_name, uses_attention_registry
 from ..internals.tracing import tensors_in
 from ..layouts.footprints import footprint_of
@@ -155,7 +157,8 @@ class Rehearsal:
     def _trace(self, batch: Batch, inputs_need_gradients: bool, chunks: bool) -> Timeline:
         with ExitStack() as stack:
             stack.enter_context(warnings.catch_warnings(action="ignore"))
-            stack.enter_context(torch.random.fork_rng(devices=[]))
+            stack.enter_context(keeping_random_state())
+            stack.enter_context(without_foreign_hooks(None))
             stack.enter_context(torch.enable_grad())
             stack.enter_context(torch.compiler.set_stance("force_eager"))
             if inputs_need_gradients and (embedding := input_embedding(self.inner)):

@@ -17,6 +17,7 @@ from transformers import Cache
 
 from ..forwards import Forward, intercept_forward, replaced_forward
 from ..fp8.transformer_engine import against_reentering
+from ..generators import state_beside_torch
 from ..internals.modules import tensor_version
 from ..internals.tracing import map_tensors, tensors_in
 from .counting import Counter, stand_in
@@ -132,7 +133,7 @@ class Tracer:
 
             return checkpoint(again, *positional, use_reentrant=self.reentrant, preserve_rng_state=False)
 
-        buffers, caches = [*map(tensor_version, block.buffers())], _caches(call)
+        buffers, caches, drawn = [*map(tensor_version, block.buffers())], _caches(call), state_beside_torch()
         # A recompute would fill a cache twice if it comes by position, and go without it if it comes by keyword.
         fragile = any(cache.get_seq_length() or any(cache is value for value in call[0]) for cache in caches)
         plain = self._measure(block, forward, _with_caches(call, _copy_of))
@@ -144,6 +145,7 @@ class Tracer:
             outputs = forward(*positional, **keywords)
             torch.clear_autocast_cache()
         fragile |= buffers != [*map(tensor_version, block.buffers())]
+        fragile |= drawn != state_beside_torch()  # a checkpoint repeats only torch's random numbers
         fragile |= any(vars(module).get("track_running_stats") for module in block.modules())
         places = {id(tensor): place for place, tensor in enumerate(tensors_in(call))}
         return _Kind(costs, outputs, {id(t): places[id(t)] for t in tensors_in(outputs) if id(t) in places}, fragile)

@@ -1,14 +1,15 @@
 """A copy of a model's structure that shares no state with it, and has no weights, hooks or replaced forwards."""
 
 import copy
-from collections import OrderedDict
-from types import MethodType
+from collections import Counter, OrderedDict, defaultdict, deque
+from types import MethodType, SimpleNamespace
 from typing import cast
 
 import torch
 from torch import nn
 from transformers import PreTrainedConfig
 
+from ..generators import is_generator
 from ..internals.modules import forget_takeovers
 from ..internals.zero import whole_shape
 
@@ -41,7 +42,9 @@ def _copied(value: object, done: dict[int, object]) -> object:
         return items
     if type(value) is tuple:
         return tuple(_copied(inner, done) for inner in value)
-    return copy.copy(value) if isinstance(value, set) else value
+    if is_generator(value):
+        return done.setdefault(id(value), copy.deepcopy(value))
+    return copy.copy(value) if isinstance(value, set | deque | defaultdict | Counter | SimpleNamespace) else value
 
 
 def _empty_like(tensor: torch.Tensor) -> torch.Tensor:

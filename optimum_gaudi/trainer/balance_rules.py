@@ -16,6 +16,7 @@ from ..batching.known import Foreign, find_foreign, foreign_origin
 from ..batching.probe import UnprovenError, on_all_ranks, require
 from ..batching.proofs import prove_sum
 from ..batching.shortcuts import Shortcuts
+from ..generators import keeping_random_state
 from ..internals.modules import BatchNorm, gradient_hooks
 from ..messages import in_one_line
 from . import upstream
@@ -133,7 +134,8 @@ class BalanceRules:
         state, loss, failure = probe.device.random_state(), torch.zeros(()), ""
         batch, count = send_to_device((batch, count), probe.torch_device)
         try:
-            loss = cast(torch.Tensor, trainer.compute_loss(trainer.model_wrapped, batch, num_items_in_batch=count))
+            with keeping_random_state():
+                loss = cast(torch.Tensor, trainer.compute_loss(trainer.model_wrapped, batch, num_items_in_batch=count))
         except Exception as error:
             failure = f" ({in_one_line(error)})"
         probe.device.set_random_state(state)

@@ -3,12 +3,13 @@
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from typing import TYPE_CHECKING
 
 import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
+from transformers import Cache
 
 from .. import ranks
 from ..batching.known import find_foreign, foreign_origin, within
@@ -23,12 +24,16 @@ from ..planning.estimate import Choice
 from ..planning.plan import Plan
 from ..planning.rehearsal import UntraceableError
 from ..planning.report import describe_choice, describe_shape, explain
+from . import upstream
 from .fit import Fit, dataset_lengths, unmet_budget
 from .largest_passes import LargestPasses
 from .pass_size import Pass
+from .recompute import checkpoint_with_settings
 
 if TYPE_CHECKING:
     from .mixin import GaudiTrainerMixin
+
+_MORE_CALLS = 7  # of the model, for which the first pass of a user's loss leaves room
 
 
 class Budget:
@@ -40,7 +45,9 @@ class Budget:
         self.choice: Choice | None = None  # in effect on all ranks; None before the first pass
         self.others = self._other_bytes()
         self.model_calls = 1  # in one pass, of which a loss of the user's may make several
-        self._block_calls, self._own_loss, self._fits = 0, False, True
+        self._block_calls, self._own_loss, self._unknown, self._fits = 0, False, False, True
+        self._weights: dict[nn.Module, list[int]] = {}  # the ids of each block's, as a pass with foreign code began
+        self._say_once = cache(warn_rank_zero)
         self._flags = configured_outputs(fit.model)
         self._trained = [weight.requires_grad for weight in fit.model.parameters()]
         self._frozen: object = None  # the state of the weights that are kept gathered
@@ -52,13 +59,16 @@ class Budget:
         """Spans a pass, inside the compiler's step."""
         first = self.choice is None
         plan = self._first_plan(coming) if first else self._later_plan(coming)
-        recomputed = self._agree(plan, self._may_keep(coming)).recomputed
+        recomputed = self._agree(plan, may_keep=_all_known(coming)).recomputed
         self._own_loss = any(code.module is None and not code.masks_padding for code in coming.foreign)
-        if first and self._own_loss:
+        if first and self._own_loss and not self._has_room_for_more_calls(plan):
             recomputed = plan.leanest().recomputed  # until it shows how often it calls the model
-        self._block_calls, before = 0, self._peak()
+        self._unknown = not _all_known(coming)
+        self._block_calls, self._weights, before = 0, {}, self._peak()
         with ExitStack() as stack:
             for number, block in enumerate(self.fit.blocks):
+                if self._unknown and self.layout.storage == "whole":
+                    self._weights[block] = [*map(id, block.parameters())]
                 stack.enter_context(intercept_forward(block, partial(self._call, block, number in recomputed)))
             yield
         self.model_calls = max(self.model_calls, round(self._block_calls / max(self.passes.block_calls, 1)))
@@ -71,6 +81,14 @@ class Budget:
         self.layout.keep_frozen([])
         self._frozen = None
 
+    def after_step(self, logs: bool) -> None:
+        """Code that we do not know could change a frozen weight in a way that leaves no mark, as through `.data`."""
+        steps = (getattr(owner, "step", None) for owner in (self._optimizer, self.trainer.lr_scheduler))
+        if upstream.acts_in_loop(self.trainer, logs) or any(
+            map(foreign_origin, (*steps, *step_hooks(self._optimizer)))
+        ):
+            self.release()
+
     def _call(
         self, block: nn.Module, recomputes: bool, forward: Forward, /, *positional: object, **keywords: object
     ) -> object:
@@ -81,8 +99,26 @@ class Budget:
         function = checkpoint_function(block) if block.gradient_checkpointing else self._checkpoint
         if getattr(function, "keywords", {}).get("use_reentrant") and against_reentering(self._flags | keywords):
             return forward(*positional, **keywords)  # the script's own kind of checkpoint changes its gradients
+        if self._unknown and torch.is_grad_enabled():
+            if reason := self._against_recomputing(block, (*positional, *keywords.values())):
+                if recomputes and not block.gradient_checkpointing:
+                    self._say_once(f"memory_budget may not hold, as it cannot recompute blocks that {reason}.")
+                return forward(*positional, **keywords)
+            function = partial(checkpoint_with_settings, block, function)
         with recomputing(block, function if recomputes else None):
             return forward(*positional, **keywords)
+
+    def _against_recomputing(self, block: nn.Module, arguments: tuple[object, ...]) -> str | None:
+        if any(isinstance(value, Cache) for value in arguments):
+            return "get a key-value cache, which your code may read. If it does not, pass use_cache=False to the model"
+        if block in self._weights and self._weights[block] != [*map(id, block.parameters())]:
+            return "run on other weights than their own, as in functional_call"
+        return None
+
+    def _has_room_for_more_calls(self, plan: Plan) -> bool:
+        one_call = plan.peak.total - plan.peak.weights - plan.peak.optimizer
+        has_room = plan.peak.total + _MORE_CALLS * one_call <= self.job.limit
+        return all(ranks.all_gather_json("a pass", has_room)) if self.layout.shards_weights else has_room
 
     def _first_plan(self, coming: Pass) -> Plan:
         with ranks.together("planning for memory_budget"):
@@ -133,11 +169,6 @@ class Budget:
             self.job, self._trained = replace(self.job, rehearsals=self.fit.rehearsals), trained
             self.passes.trace_again(self.fit.rehearsals)
 
-    def _may_keep(self, coming: Pass) -> bool:
-        """Code that we do not know could change a frozen weight through `.data`, which leaves no mark."""
-        known = all(code.masks_padding or code.is_neftune for code in coming.foreign)
-        return known and not any(map(foreign_origin, step_hooks(self._optimizer)))
-
     def _agree(self, plan: Plan, may_keep: bool) -> Choice:
         """Ranks that gather weights from each other must do so at the same points."""
         frozen = [tensor_version(weight) for weight in self.fit.model.parameters() if not weight.requires_grad]
@@ -169,3 +200,7 @@ class Budget:
         has_state = any(getattr(self._optimizer, "state", {}).values())
         unexplained = self.device.memory().in_use - own.before_first_step - own.moments * has_state
         return max(sum(local(weight).nbytes for weight in weights), unexplained if self.device.has_own_memory else 0)
+
+
+def _all_known(coming: Pass) -> bool:
+    return all(code.masks_padding or code.is_neftune for code in coming.foreign)

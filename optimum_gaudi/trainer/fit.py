@@ -12,6 +12,7 @@ from accelerate.utils.memory import should_reduce_batch_size
 from torch import nn
 
 from .. import ranks
+from ..batching.known import find_foreign
 from ..devices.base import Device
 from ..fp8.frozen import showing_plain_structure
 from ..messages import in_one_line, in_units, warn_rank_zero
@@ -90,7 +91,9 @@ class Fit:
                     raise unmet_budget(_planned(self.job(trainer, max(dataset_lengths(trainer), default=0))))
         elif self.device.has_own_memory and ranks.rank() == 0:
             with suppress(Exception):  # no run should end for the sake of a warning
-                job = self.expected_job(trainer)
+                # A trace would run the model's own code, which may count its calls or draw from a generator of its own.
+                own_code = any(not code.is_hook for code in find_foreign(self.structure))
+                job = self.job(trainer) if own_code else self.expected_job(trainer)
                 if self._may_be_tight(job) and (plan := _planned(job)).peak.total > job.capacity * (1 + MARGIN):
                     warn_rank_zero(f"This job will not fit on the card. {explain(plan)}")
 

@@ -41,7 +41,7 @@ class Throughput:
 
     def __init__(self, device: Device, warmup_steps: int, skip_pauses: bool, tp_size: int) -> None:
         self.device, self.warmup_steps, self.skip_pauses, self.tp_size = device, warmup_steps, skip_pauses, tp_size
-        self.warm = self.finished = False
+        self.warm = False
         self.start, self.steps, self.samples = time.perf_counter(), 0, 0
         self.tokens: torch.Tensor | int = 0  # a tensor until a rate is asked for, so that no step waits for it
         self.tokens_per_second = self.samples_per_second = 0.0  # of all ranks, at the latest `sum_over_ranks`
@@ -77,26 +77,17 @@ class Throughput:
         rates = [round(sum(column) / self.tp_size / self._seconds(), 3) for column in zip(*counts, strict=True)]
         self.tokens_per_second, self.samples_per_second = rates
 
-    def rates(self, logs: dict[str, float], start_time: float | None) -> dict[str, float]:
-        """For the entry that stock is about to log. One rank may ask alone."""
-        if self.finished:
-            return {}
-        if "train_runtime" in logs:
-            self.finished = True
-            return self._final_rates()
-        return {} if start_time is None else self._token_rate("tokens_per_second")
-
-    def _token_rate(self, key: str) -> dict[str, float]:
+    def token_rate(self, key: str) -> dict[str, float]:
         return {key: self.tokens_per_second} if self.tokens_per_second else {}
 
-    def _final_rates(self) -> dict[str, float]:
+    def final_rates(self) -> dict[str, float]:
         """What replaces stock Trainer's whole-run rates. The run time stays the true one."""
         if self.warmup_steps and not self.warm:
             warn_rank_zero(
                 f"throughput_warmup_steps={self.warmup_steps} leaves nothing of this run's {self.steps} step(s), "
                 "so the rates include warm-up."
             )
-        rates = self._token_rate("train_tokens_per_second")
+        rates = self.token_rate("train_tokens_per_second")
         if self.warmup_steps or self.skip_pauses:
             rates["train_steps_per_second"] = round(self.steps / self._seconds(), 3)
             rates["train_samples_per_second"] = self.samples_per_second
@@ -122,9 +113,12 @@ class Imbalance:
         mean = sum(sum(step) for steps in everyones for step in steps) / len(everyones)
         self.latest, self.whole_run = (most, mean), (self.whole_run[0] + most, self.whole_run[1] + mean)
 
-    def shares(self, logs: dict[str, float]) -> dict[str, float]:
-        """For the entry that stock is about to log."""
-        at_end = "train_runtime" in logs
-        most, mean = self.whole_run if at_end else self.latest
-        key = "train_rank_imbalance" if at_end else "rank_imbalance"
-        return {key: round(most / mean - 1, 4)} if mean and (at_end or "loss" in logs) else {}
+    def latest_share(self) -> dict[str, float]:
+        return _excess("rank_imbalance", *self.latest)
+
+    def final_share(self) -> dict[str, float]:
+        return _excess("train_rank_imbalance", *self.whole_run)
+
+
+def _excess(key: str, most: float, mean: float) -> dict[str, float]:
+    return {key: round(most / mean - 1, 4)} if mean else {}

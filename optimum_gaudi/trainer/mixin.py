@@ -231,7 +231,7 @@ class GaudiTrainerMixin(_Trainer):
             run.imbalance.sum_over_ranks()
             self.current_flos += run.totals.padding_flos()
             if run.is_ending:
-                run.is_ending, run.final_metrics = False, run.account.close(run)
+                run.close()
         super().store_flos()
 
     def _finalize_training(self, *positional: Any, **keywords: Any) -> TrainOutput:
@@ -243,13 +243,15 @@ class GaudiTrainerMixin(_Trainer):
             resume.restore()
         if ranks.world_size() > 1:  # stock adds only this rank's loss for the steps since its last log
             self._tr_loss.copy_(mean_over_ranks(self._tr_loss))
-        return super()._finalize_training(*positional, **keywords)
+        output = super()._finalize_training(*positional, **keywords)
+        if run:  # a subclass's `log` may have passed on a copy
+            output.metrics.update(run.final_metrics)
+        return output
 
     def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
         """As stock's, with rates, the ranks' imbalance and memory added."""
         if run := self._gaudi.training:
-            logs.update(run.throughput.rates(logs, start_time) | run.imbalance.shares(logs))
-            logs.update(run.final_metrics if "train_runtime" in logs else {})
+            logs.update(run.figures(logs, start_time))
         logs.update(device_metrics(self._gaudi.device))
         super().log(logs, start_time)
 

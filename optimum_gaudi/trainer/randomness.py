@@ -9,9 +9,9 @@ import torch
 from transformers import DataCollatorForLanguageModeling
 
 from ..context.group import Group
+from ..generators import is_generator
 
 RandomState = dict[str, Any]
-_GENERATORS = (torch.Generator, random.Random, np.random.Generator, np.random.RandomState)
 # The attributes through which loaders, samplers and data sets hold each other.
 _PARTS = "base_dataloader batch_sampler sampler dataset datasets transform transforms data_collator"
 
@@ -27,7 +27,7 @@ class HostRandom:
             f"{path}.{name} {type(value).__name__}": value
             for path, owner in self.owners.items()
             for name, value in list(vars(owner).items())
-            if isinstance(value, _GENERATORS) and not isinstance(value, random.SystemRandom)
+            if is_generator(value)
         }
 
     def _all(self) -> dict[str, Any]:
@@ -61,7 +61,7 @@ def _with_generators(owners: Mapping[str, object], seen: set[int]) -> Iterator[t
         elif id(owner) not in seen and hasattr(owner, "__dict__"):
             seen.add(id(owner))
             attributes = vars(owner)
-            if "generator" in attributes or any(isinstance(value, _GENERATORS) for value in attributes.values()):
+            if "generator" in attributes or any(map(is_generator, attributes.values())):
                 yield path, owner
             yield from _with_generators({f"{path}.{name}": attributes.get(name) for name in _PARTS.split()}, seen)
 

@@ -63,7 +63,8 @@ class TrainingRun:
         self._metrics = PassMetrics()
         self.budget = None if args.memory_budget is None else Budget(trainer, fit)
         self.account = Account(self.device, fit.flops())
-        self.is_ending, self.final_metrics = False, dict[str, float]()
+        self.is_ending = self.has_ended = self._has_logged_end = False
+        self.final_metrics: dict[str, float] = {}
         self._latest: Pass | None = None
 
     @contextmanager
@@ -187,6 +188,22 @@ class TrainingRun:
         self.device.mark_step()
         return torch.where(loss.isfinite(), loss, upstream.recent_loss(trainer)) if self.filters_nan else loss
 
+    def figures(self, logs: dict[str, float], start_time: float | None) -> dict[str, float]:
+        """For the entry that stock is about to log. One rank may ask alone."""
+        if self._has_logged_end:
+            return {}
+        # An evaluation with the prefix "train" has that key too.
+        if self.has_ended and "train_runtime" in logs:
+            self._has_logged_end = True
+            return self.final_metrics
+        rate = {} if start_time is None else self.throughput.token_rate("tokens_per_second")
+        return rate | (self.imbalance.latest_share() if "loss" in logs else {})
+
+    def close(self) -> None:
+        """Every rank must call this, after the last `sum_over_ranks`."""
+        rates = self.throughput.final_rates() | self.imbalance.final_share()
+        self.is_ending, self.has_ended, self.final_metrics = False, True, rates | self.account.close(self)
+
     def latest_job(self) -> Job | None:
         """For the planner. None before the first pass, and if the batches are not the model's inputs."""
         if self._latest is None or not self._latest.inputs:
@@ -212,6 +229,8 @@ class TrainingRun:
         last = control.should_training_stop or control.should_epoch_stop or self.reader.position.ended
         if control.should_evaluate or control.should_save or last:
             job.report(doing=f"the evaluation, save or callbacks after step {trainer.state.global_step}", slow=True)
+        if self.budget:
+            self.budget.after_step(control.should_log)
         self.batches.check_reads(wait=busy or control.should_training_stop)
         with (
             self.throughput.pause() if busy else nullcontext(),

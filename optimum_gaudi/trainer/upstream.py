@@ -5,6 +5,7 @@ such swap is here, with its reason. The reasons hold for transformers 5.25 to 5.
 """
 
 import inspect
+import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial, wraps
@@ -60,6 +61,8 @@ ATTRIBUTES = "_eval_dataloaders _globalstep_last_logged _initial_global_step _tr
 BATCH_METHODS = ("compute_loss", "_compute_loss", "training_step", "_prepare_inputs", "_prepare_input")
 # Those that may change a step's batches or their count, or take the place of the loop over them.
 STEP_METHODS = ("get_batch_samples", "_get_num_items_in_batch", "_run_epoch")
+# Those that run before or after training, or in an evaluation or a save.
+_OUTSIDE_STEPS = re.compile(r"^(__|create_|train$|evaluat|predict|_?save)|(dataloader|sampler)$")
 _SAVING_METHODS = {
     "model": ("save_model", "_save"),
     "optimizer": ("_save_optimizer_and_scheduler",),
@@ -181,6 +184,15 @@ def acts_between_micro_batches(trainer: Trainer) -> bool:
 def acts_on(trainer: Trainer, event: str) -> bool:
     """Whether a callback of the script's does."""
     return any(foreign_origin(getattr(callback, event)) for callback in trainer.callback_handler.callbacks)
+
+
+def acts_in_loop(trainer: Trainer, logs: bool) -> bool:
+    """Whether a script has replaced a method that stock may call for a step that `logs`, or for one that does not."""
+    owners = [vars(owner) for owner in (trainer, *type(trainer).__mro__)]
+    names = {name for owner in owners for name in owner if inspect.isfunction(getattr(Trainer, name, None))}
+    names = {name for name in names if not _OUTSIDE_STEPS.search(name) and (logs or name != "log")}
+    origins = (foreign_origin(owner.get(name)) for name in names for owner in owners)
+    return any(origin and not origin.startswith("trl.trainer.") for origin in origins)
 
 
 def leaving_zero3_weights(trainer: Trainer) -> AbstractContextManager[None]:

@@ -8,6 +8,7 @@ import torch
 import transformers as hf
 from torch.utils.flop_counter import FlopCounterMode
 
+from optimum_gaudi import GaudiTrainer
 from optimum_gaudi.planning.flops import Flops, row_lengths
 from optimum_gaudi.trainer import account
 
@@ -154,3 +155,23 @@ def test_a_model_without_tokens_has_times_and_no_rates(job):
     assert (
         metrics["train_steps_seconds"] > 0 and "train_tokens_per_second_per_device" not in metrics and "time:" in said
     )
+
+
+class CopiesItsLogs(GaudiTrainer):
+    def log(self, logs, *positional):
+        super().log(dict(logs), *positional)
+
+
+@pytest.mark.host
+def test_the_account_is_returned_and_logged_once(job):
+    class OnTrainingRows(hf.TrainerCallback):
+        def on_step_end(self, *_, **__):
+            trainer.evaluate(metric_key_prefix="train")
+
+        on_train_end = on_step_end
+
+    trainer = job(max_steps=1).trainer(trainer_class=CopiesItsLogs, callbacks=[OnTrainingRows()])
+    ours = {"train_tokens_per_second", "train_padding_share"}
+    assert ours <= trainer.train().metrics.keys()
+    entries = [entry for entry in trainer.state.log_history if "train_runtime" in entry]
+    assert [ours & entry.keys() for entry in entries] == [set(), ours, set()]

@@ -6,12 +6,13 @@ import re
 import pytest
 import torch
 import transformers as hf
+from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from optimum_gaudi import GaudiTrainer
 
 from ..layouts.script import weight_differences
-from ..support.models import examples
+from ..support.models import collate, examples
 from ..support.observe import FirstArguments, messages
 from ..support.runs import leaving_no_state
 from ..trainer.compare import assert_same, one_process, outcome
@@ -148,25 +149,24 @@ class Gathers(TorchDispatchMode):
         return function(*positional, **keywords or {})
 
 
-def gathered_in_last_step(job):
+def gathered_in_second_step(job):
     totals = []
 
-    class Counting(GaudiTrainer):
-        def log(self, *positional):
-            totals.append(gathers.bytes)
-            super().log(*positional)
+    def counting(rows):  # the loader reads one batch ahead
+        totals.append(gathers.bytes)
+        return collate(rows)
 
     with Gathers() as gathers:
-        result = run(job, trainer_class=Counting)
-    return totals[-2] - totals[-3], result
+        result = run(job, data_collator=counting)
+    return totals[3] - totals[2], result
 
 
 @pytest.mark.parametrize("layout", [pytest.param("fsdp1", marks=pytest.mark.slow), "fsdp2"])
 def test_frozen_weights_are_gathered_once_and_adapters_stay_fresh(job, on_layout, layout):
     plain = job(lora={"target_modules": ["q_proj"], "r": 2}, config=WIDE, max_steps=3)
-    whole, expected = on_layout(layout, gathered_in_last_step, plain)[0]
-    kept, result = on_layout(layout, gathered_in_last_step, plain.but(memory_budget=AMPLE))[0]
-    assert kept <= 0.02 * whole
+    whole, expected = on_layout(layout, gathered_in_second_step, plain)[0]
+    kept, result = on_layout(layout, gathered_in_second_step, plain.but(memory_budget=AMPLE))[0]
+    assert kept < 0.02 * whole
     assert_identical(result, expected)
 
 
@@ -198,6 +198,38 @@ class ShrinkingHook(GaudiTrainer):
         return optimizer
 
 
+class ShrinkingLog(GaudiTrainer):
+    def log(self, *positional):
+        with torch.no_grad():
+            torch._foreach_mul_([weight for weight in self.model.parameters() if not weight.requires_grad], 0.9)
+        super().log(*positional)
+
+
+class ShrinkingClip(GaudiTrainer):
+    def _get_grad_norm(self, model, grad_norm=None):
+        Shrinking().on_step_end(model=model)
+        return super()._get_grad_norm(model, grad_norm)
+
+
+class Decaying(torch.optim.SGD):
+    def step(self, closure=None):
+        for weight in self.param_groups[0]["params"]:
+            weight.data.mul_(0.9)
+        return super().step(closure)
+
+
+class ShrinkingOptimizer(GaudiTrainer):
+    def create_optimizer(self, *_):
+        self.optimizer = self.optimizer or Decaying(self.model.parameters(), lr=1e-2)
+        return self.optimizer
+
+
+class ShrinkingGlobalHook(GaudiTrainer):
+    def train(self):
+        with register_optimizer_step_post_hook(lambda *_: Shrinking().on_step_end(model=self.model)):
+            return super().train()
+
+
 class OnOneRank(hf.TrainerCallback):
     def on_log(self, *_, **__):
         pass
@@ -212,7 +244,8 @@ def with_callback_on_rank_zero(job):
 def test_code_that_changes_frozen_weights_is_followed(job, on_layout, layout):
     plain, runner = job(lora=True, config=WIDE), on_rank_zero(on_layout, layout)
     untouched = runner(run, plain)
-    classes = (ShrinkingStep, ShrinkingLoss, ShrinkingHook)
+    classes = (ShrinkingStep, ShrinkingLoss, ShrinkingHook, ShrinkingLog, ShrinkingClip)
+    classes += (ShrinkingOptimizer, ShrinkingGlobalHook)
     for change in ({"callbacks": [Shrinking()]}, *({"trainer_class": kind} for kind in classes)):
         expected = runner(run, plain, **change)
         assert [*weight_differences(expected[1][0], untouched[1][0], "")]
