@@ -28,6 +28,7 @@ _KNOWN = (
     *(f"{name}." for name in _LIBRARIES.split()),
     *(f"peft.{name}." for name in _PEFT.split()),
     *(f"peft.tuners.{name}." for name in _PER_TOKEN_TUNERS.split()),
+    "contextlib.contextmanager.",  # a decorator that adds nothing to what it wraps
     "trl.extras.profiling.",  # a decorator that times what it wraps
     "bitsandbytes.nn.modules.Linear4bit.",  # its 8-bit layer picks outliers over the whole batch
 )

@@ -16,8 +16,8 @@ TESTED = {
     "transformers": ">=5.25.0,<=5.27.1",
     "accelerate": ">=1.15.0,<=1.16.0",
     "torch": ">=2.9,<=2.13.0",
-    "deepspeed": "<=0.20.3",
-    "trl": ">=1.16.0,<=1.20.0",
+    "deepspeed": "<=0.20.4",
+    "trl": ">=1.16.0,<=1.21.0",
 }
 # For each upstream module, the names that it must still have, or use in its functions.
 NAMES = {

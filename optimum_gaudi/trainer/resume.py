@@ -190,5 +190,5 @@ class Resume:
                 return
         epoch, batches = self.start
         run.reader.go_on() if batches else run.reader.begin_epoch(epoch)
-        with upstream.keeping_random_state(trainer):
+        with upstream.skipping_random_state(trainer):
             stock()

@@ -317,7 +317,7 @@ def load_random_state(trainer: Trainer, checkpoint: Path) -> None:
     trainer._load_rng_state(str(checkpoint))
 
 
-def keeping_random_state(trainer: Trainer) -> AbstractContextManager[None]:
+def skipping_random_state(trainer: Trainer) -> AbstractContextManager[None]:
     """Stock loads it after it has fetched a resumed run's first batches, so dropout repeats the collator's numbers."""
     return override(trainer, "_load_rng_state", lambda checkpoint: None)
 

@@ -12,7 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from optimum_gaudi import GaudiTrainer
 
 from ..layouts.script import weight_differences
-from ..support.models import collate, examples
+from ..support.models import examples
 from ..support.observe import FirstArguments, messages
 from ..support.runs import leaving_no_state
 from ..trainer.compare import assert_same, one_process, outcome
@@ -146,24 +146,23 @@ class Gathers(TorchDispatchMode):
     def __torch_dispatch__(self, function, types, positional=(), keywords=None):
         if function is torch.ops.c10d._allgather_base_.default:
             self.bytes += positional[0].nbytes
+        elif function is torch.ops.c10d.allgather_.default:  # FSDP1's on a CPU, and that of small values
+            self.bytes += sum(piece.nbytes for piece in positional[0][0] if piece.is_floating_point())
         return function(*positional, **keywords or {})
 
 
 def gathered_in_second_step(job):
-    totals = []
-
-    def counting(rows):  # the loader reads one batch ahead
-        totals.append(gathers.bytes)
-        return collate(rows)
-
-    with Gathers() as gathers:
-        result = run(job, data_collator=counting)
-    return totals[3] - totals[2], result
+    """By difference, since a hook of ours in the loop would have the weights dropped."""
+    with Gathers() as one_step:
+        run(job.but(max_steps=1))
+    with Gathers() as two_steps:
+        result = run(job.but(max_steps=2))
+    return two_steps.bytes - one_step.bytes, result
 
 
 @pytest.mark.parametrize("layout", [pytest.param("fsdp1", marks=pytest.mark.slow), "fsdp2"])
 def test_frozen_weights_are_gathered_once_and_adapters_stay_fresh(job, on_layout, layout):
-    plain = job(lora={"target_modules": ["q_proj"], "r": 2}, config=WIDE, max_steps=3)
+    plain = job(lora={"target_modules": ["q_proj"], "r": 2}, config=WIDE)
     whole, expected = on_layout(layout, gathered_in_second_step, plain)[0]
     kept, result = on_layout(layout, gathered_in_second_step, plain.but(memory_budget=AMPLE))[0]
     assert kept < 0.02 * whole
@@ -225,9 +224,9 @@ class ShrinkingOptimizer(GaudiTrainer):
 
 
 class ShrinkingGlobalHook(GaudiTrainer):
-    def train(self):
+    def train(self, **keywords):
         with register_optimizer_step_post_hook(lambda *_: Shrinking().on_step_end(model=self.model)):
-            return super().train()
+            return super().train(**keywords)
 
 
 class OnOneRank(hf.TrainerCallback):
