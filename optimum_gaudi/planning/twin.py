@@ -1,14 +1,16 @@
 """A copy of a model's structure that shares no state with it, and has no weights, hooks or replaced forwards."""
 
 import copy
-from collections import Counter, OrderedDict, defaultdict, deque
-from types import MethodType, SimpleNamespace
+from collections import OrderedDict
+from contextlib import suppress
+from types import MethodType
 from typing import cast
 
 import torch
 from torch import nn
 from transformers import PreTrainedConfig
 
+from ..batching.known import foreign_origin
 from ..generators import is_generator
 from ..internals.modules import forget_takeovers
 from ..internals.zero import whole_shape
@@ -44,7 +46,11 @@ def _copied(value: object, done: dict[int, object]) -> object:
         return tuple(_copied(inner, done) for inner in value)
     if is_generator(value):
         return done.setdefault(id(value), copy.deepcopy(value))
-    return copy.copy(value) if isinstance(value, set | deque | defaultdict | Counter | SimpleNamespace) else value
+    # Such as a script's counter or schedule. The end of a copy with `__del__` could close what the two share.
+    if isinstance(value, set) or (foreign_origin(value) and not hasattr(value, "__del__")):
+        with suppress(Exception):  # such as a lock
+            return done.setdefault(id(value), copy.copy(value))
+    return value
 
 
 def _empty_like(tensor: torch.Tensor) -> torch.Tensor:

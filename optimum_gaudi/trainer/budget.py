@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
-from transformers import Cache
+from transformers import Cache, TrainerControl
 
 from .. import ranks
 from ..batching.known import find_foreign, foreign_origin, within
@@ -28,7 +28,7 @@ from . import upstream
 from .fit import Fit, dataset_lengths, unmet_budget
 from .largest_passes import LargestPasses
 from .pass_size import Pass
-from .recompute import checkpoint_with_settings
+from .recompute import NewCaches, checkpoint_with_settings
 
 if TYPE_CHECKING:
     from .mixin import GaudiTrainerMixin
@@ -45,7 +45,7 @@ class Budget:
         self.choice: Choice | None = None  # in effect on all ranks; None before the first pass
         self.others = self._other_bytes()
         self.model_calls = 1  # in one pass, of which a loss of the user's may make several
-        self._block_calls, self._own_loss, self._unknown, self._fits = 0, False, False, True
+        self._block_calls, self._unknown, self._fits, self._caches = 0, False, True, NewCaches()
         self._weights: dict[nn.Module, list[int]] = {}  # the ids of each block's, as a pass with foreign code began
         self._say_once = cache(warn_rank_zero)
         self._flags = configured_outputs(fit.model)
@@ -53,6 +53,7 @@ class Budget:
         self._frozen: object = None  # the state of the weights that are kept gathered
         fp8, stock = trainer._gaudi.prepare(trainer).fp8, partial(checkpoint, use_reentrant=False)
         self._checkpoint: Checkpoint = fp8.engine.adapted(stock) if fp8 else stock
+        self._reenters = self._checkpoint is not stock
 
     @contextmanager
     def spending(self, coming: Pass) -> Iterator[None]:
@@ -60,8 +61,8 @@ class Budget:
         first = self.choice is None
         plan = self._first_plan(coming) if first else self._later_plan(coming)
         recomputed = self._agree(plan, may_keep=_all_known(coming)).recomputed
-        self._own_loss = any(code.module is None and not code.masks_padding for code in coming.foreign)
-        if first and self._own_loss and not self._has_room_for_more_calls(plan):
+        own_loss = any(code.module is None and not code.masks_padding for code in coming.foreign)
+        if first and own_loss and not self._has_room_for_more_calls(plan):
             recomputed = plan.leanest().recomputed  # until it shows how often it calls the model
         self._unknown = not _all_known(coming)
         self._block_calls, self._weights, before = 0, {}, self._peak()
@@ -71,6 +72,8 @@ class Budget:
                     self._weights[block] = [*map(id, block.parameters())]
                 stack.enter_context(intercept_forward(block, partial(self._call, block, number in recomputed)))
             yield
+        if self.trainer.accelerator.sync_gradients and self._unknown_code_follows():
+            self.release()
         self.model_calls = max(self.model_calls, round(self._block_calls / max(self.passes.block_calls, 1)))
         if (peak := self._peak()) > max(before, self.job.limit) and plan.fits:
             self.others += peak - (plan.peak.total - plan.peak.parts["margin"])
@@ -81,36 +84,50 @@ class Budget:
         self.layout.keep_frozen([])
         self._frozen = None
 
-    def after_step(self, logs: bool) -> None:
-        """Code that we do not know could change a frozen weight in a way that leaves no mark, as through `.data`."""
-        steps = (getattr(owner, "step", None) for owner in (self._optimizer, self.trainer.lr_scheduler))
-        if upstream.acts_in_loop(self.trainer, logs) or any(
-            map(foreign_origin, (*steps, *step_hooks(self._optimizer)))
-        ):
+    def between_steps(self, control: TrainerControl) -> None:
+        """Before stock logs, evaluates or saves, each of which a subclass may do in its own way."""
+        own_log = control.should_log and upstream.own_methods(self.trainer, ["log"])
+        if own_log or control.should_evaluate or control.should_save:
             self.release()
+
+    def _unknown_code_follows(self) -> bool:
+        """After a step's last pass. It could change a frozen weight and leave no mark, as through `.data`."""
+        steps = (getattr(owner, "step", None) for owner in (self._optimizer, self.trainer.lr_scheduler))
+        return upstream.acts_in_loop(self.trainer) or any(map(foreign_origin, (*steps, *step_hooks(self._optimizer))))
 
     def _call(
         self, block: nn.Module, recomputes: bool, forward: Forward, /, *positional: object, **keywords: object
     ) -> object:
         self._block_calls += torch.is_grad_enabled()
-        # Such a loss may attach a hook for the length of one call.
-        if not hasattr(block, "gradient_checkpointing") or (self._own_loss and within(find_foreign(block), block)):
+        if not hasattr(block, "gradient_checkpointing"):
             return forward(*positional, **keywords)
         function = checkpoint_function(block) if block.gradient_checkpointing else self._checkpoint
         if getattr(function, "keywords", {}).get("use_reentrant") and against_reentering(self._flags | keywords):
             return forward(*positional, **keywords)  # the script's own kind of checkpoint changes its gradients
         if self._unknown and torch.is_grad_enabled():
-            if reason := self._against_recomputing(block, (*positional, *keywords.values())):
+            if reason := self._against_recomputing(block, positional, keywords):
                 if recomputes and not block.gradient_checkpointing:
                     self._say_once(f"memory_budget may not hold, as it cannot recompute blocks that {reason}.")
                 return forward(*positional, **keywords)
-            function = partial(checkpoint_with_settings, block, function)
+            caching: dict[str, object] = {name: value for name, value in keywords.items() if isinstance(value, Cache)}
+            caching |= {"use_cache": True} if caching and keywords.get("use_cache") else {}
+            function = partial(checkpoint_with_settings, block, caching, function)
         with recomputing(block, function if recomputes else None):
             return forward(*positional, **keywords)
 
-    def _against_recomputing(self, block: nn.Module, arguments: tuple[object, ...]) -> str | None:
-        if any(isinstance(value, Cache) for value in arguments):
+    def _against_recomputing(
+        self, block: nn.Module, positional: tuple[object, ...], keywords: dict[str, object]
+    ) -> str | None:
+        if within(find_foreign(block), block):  # the plan misses a hook that is attached for one call
+            return "have a hook or other code of yours"
+        # The script's own checkpoints drop a cache, and re-entrant ones would fill it without gradients.
+        can_fill = not (block.gradient_checkpointing or self._reenters)
+        caches = [value for value in keywords.values() if isinstance(value, Cache)]
+        only_written = all(can_fill and self._caches.only_written_by(block, cache) for cache in caches)
+        if not only_written or any(isinstance(value, Cache) for value in positional):
             return "get a key-value cache, which your code may read. If it does not, pass use_cache=False to the model"
+        if not block.training:
+            return "are in eval mode"
         if block in self._weights and self._weights[block] != [*map(id, block.parameters())]:
             return "run on other weights than their own, as in functional_call"
         return None

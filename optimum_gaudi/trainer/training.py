@@ -230,7 +230,7 @@ class TrainingRun:
         if control.should_evaluate or control.should_save or last:
             job.report(doing=f"the evaluation, save or callbacks after step {trainer.state.global_step}", slow=True)
         if self.budget:
-            self.budget.after_step(control.should_log)
+            self.budget.between_steps(control)
         self.batches.check_reads(wait=busy or control.should_training_stop)
         with (
             self.throughput.pause() if busy else nullcontext(),

@@ -61,8 +61,8 @@ ATTRIBUTES = "_eval_dataloaders _globalstep_last_logged _initial_global_step _tr
 BATCH_METHODS = ("compute_loss", "_compute_loss", "training_step", "_prepare_inputs", "_prepare_input")
 # Those that may change a step's batches or their count, or take the place of the loop over them.
 STEP_METHODS = ("get_batch_samples", "_get_num_items_in_batch", "_run_epoch")
-# Those that run before or after training, or in an evaluation or a save.
-_OUTSIDE_STEPS = re.compile(r"^(__|create_|train$|evaluat|predict|_?save)|(dataloader|sampler)$")
+# Those that run before or after training, or only when a step logs, evaluates or saves.
+_OUTSIDE_STEPS = re.compile(r"^(__|create_|train$|log$|evaluat|predict|_?save)|(dataloader|sampler)$")
 _SAVING_METHODS = {
     "model": ("save_model", "_save"),
     "optimizer": ("_save_optimizer_and_scheduler",),
@@ -186,12 +186,11 @@ def acts_on(trainer: Trainer, event: str) -> bool:
     return any(foreign_origin(getattr(callback, event)) for callback in trainer.callback_handler.callbacks)
 
 
-def acts_in_loop(trainer: Trainer, logs: bool) -> bool:
-    """Whether a script has replaced a method that stock may call for a step that `logs`, or for one that does not."""
+def acts_in_loop(trainer: Trainer) -> bool:
+    """Whether a script has replaced a method that stock may call at every step."""
     owners = [vars(owner) for owner in (trainer, *type(trainer).__mro__)]
     names = {name for owner in owners for name in owner if inspect.isfunction(getattr(Trainer, name, None))}
-    names = {name for name in names if not _OUTSIDE_STEPS.search(name) and (logs or name != "log")}
-    origins = (foreign_origin(owner.get(name)) for name in names for owner in owners)
+    origins = (foreign_origin(owner.get(name)) for name in names if not _OUTSIDE_STEPS.search(name) for owner in owners)
     return any(origin and not origin.startswith("trl.trainer.") for origin in origins)
 
 

@@ -229,6 +229,21 @@ class ShrinkingGlobalHook(GaudiTrainer):
             return super().train(**keywords)
 
 
+class OwnLogging(ShrinkingHook):
+    def _maybe_log_save_evaluate(self, loss, *_, **__):
+        self.log({"loss": loss.item()})
+
+
+class ShrinkingEvaluation(GaudiTrainer):
+    def __init__(self, args, **keywords):
+        args.set_evaluate("steps", steps=1, delay=0)
+        super().__init__(args=args, **keywords)
+
+    def evaluate(self, **_):
+        Shrinking().on_step_end(model=self.model)
+        return {}
+
+
 class OnOneRank(hf.TrainerCallback):
     def on_log(self, *_, **__):
         pass
@@ -244,7 +259,7 @@ def test_code_that_changes_frozen_weights_is_followed(job, on_layout, layout):
     plain, runner = job(lora=True, config=WIDE), on_rank_zero(on_layout, layout)
     untouched = runner(run, plain)
     classes = (ShrinkingStep, ShrinkingLoss, ShrinkingHook, ShrinkingLog, ShrinkingClip)
-    classes += (ShrinkingOptimizer, ShrinkingGlobalHook)
+    classes += (ShrinkingOptimizer, ShrinkingGlobalHook, OwnLogging, ShrinkingEvaluation)
     for change in ({"callbacks": [Shrinking()]}, *({"trainer_class": kind} for kind in classes)):
         expected = runner(run, plain, **change)
         assert [*weight_differences(expected[1][0], untouched[1][0], "")]

@@ -1,13 +1,15 @@
 """Code that would notice a trace or a recompute gets the result that it gets without a plan."""
 
 import random
-from types import SimpleNamespace
+from contextlib import ExitStack
+from dataclasses import dataclass
 
 import numpy as np
 import pytest
 import torch
 import transformers as hf
 from peft.helpers import rescale_adapter_scale
+from peft.tuners.lora import LoraLayer
 
 from optimum_gaudi import GaudiTrainer
 
@@ -15,14 +17,19 @@ from ..support.marks import slow
 from ..support.models import examples
 from ..trainer.compare import assert_same, one_process
 from .runs import WIDE, assert_identical, choices, run
-from .test_budget import AMPLE, alone, share_of_ample
+from .test_budget import AMPLE, Activations, alone, share_of_ample
 from .test_running_out import card_of
+
+
+@dataclass
+class Counts:
+    calls: int = 0
 
 
 class Noisy(hf.LlamaForCausalLM):
     def __init__(self, config):
         super().__init__(config)
-        self.own, self.counts = np.random.default_rng(0), SimpleNamespace(calls=0)
+        self.own, self.counts = np.random.default_rng(0), Counts()
 
     def noise(self):
         self.counts.calls += 1
@@ -72,10 +79,77 @@ def test_spec_augment_masks_what_it_would_under_stock(job):
     assert_same([alone(augmented, plain.but(memory_budget=AMPLE))], alone(augmented, plain, stock=True)[:2])
 
 
+class Steered(hf.LlamaForCausalLM):
+    def forward(self, input_ids=None, attention_mask=None, labels=None):
+        with ExitStack() as stack:
+            for layer in self.model.layers:
+                stack.enter_context(layer.self_attn.o_proj.register_forward_hook(lambda *call: call[2] + 0.05))
+            return super().forward(input_ids=input_ids, attention_mask=attention_mask, labels=labels)
+
+
+class Wrapper(torch.nn.Module):
+    """Stock's `use_cache=False` does not reach the model inside."""
+
+    def __init__(self, inner):
+        super().__init__()
+        self.inner = inner
+
+    @classmethod
+    def from_pretrained(cls, folder):
+        return cls(hf.AutoModelForCausalLM.from_pretrained(folder))
+
+    def forward(self, input_ids=None, attention_mask=None, labels=None):
+        return {"loss": self.inner(input_ids=input_ids, attention_mask=attention_mask, labels=labels).loss}
+
+
+@pytest.mark.parametrize("kind", [slow(Steered), Wrapper])
+def test_a_model_with_its_own_forward_is_unchanged(job, kind):
+    def counted(job):
+        job.arguments()
+        with Activations() as activations:
+            return run(job, model=kind.from_pretrained(job.folder)), activations.count
+
+    plain = job("untied", config=WIDE, max_steps=3)
+    ample = alone(counted, plain.but(memory_budget=AMPLE))
+    result, count = alone(counted, plain.but(memory_budget=f"{0.8 * choices(ample[0][2])[-1][1]}MiB"))
+    warned = any("may not hold" in line for line in result[2])
+    assert (count > ample[1], warned) == (kind is Wrapper, kind is Steered)
+    assert_identical(result, alone(counted, plain)[0])
+
+
 def rescaled(model, inputs):
     with rescale_adapter_scale(model, 3.0):
         first = model(**inputs).loss
     return first + model(**inputs).loss
+
+
+def scaled_by(scale, model, inputs):
+    losses = []
+    for value in (scale, 1.0):
+        for layer in model.modules():
+            if isinstance(layer, LoraLayer):
+                layer.set_scale("default", value)
+        losses.append(model(**inputs).loss)
+    return sum(losses)
+
+
+def scaled_by_numpy(model, inputs):
+    return scaled_by(np.float32(3), model, inputs)
+
+
+def scaled_by_tensor(model, inputs):
+    return scaled_by(2 + torch.rand(()), model, inputs)
+
+
+def with_frozen_critic(model, inputs):
+    output, trained = model(**inputs), [weight for weight in model.parameters() if weight.requires_grad]
+    soft = output.logits.softmax(-1) @ model.get_input_embeddings().weight
+    for weight in trained:
+        weight.requires_grad_(False)
+    critic = model(inputs_embeds=soft, labels=inputs["labels"]).loss
+    for weight in trained:
+        weight.requires_grad_(True)
+    return output.loss + critic
 
 
 def without_adapter(model, inputs):
@@ -126,14 +200,21 @@ COMPILED = {"torch_compile": True, "torch_compile_backend": "aot_eager"}
         (rescaled, {}),
         (from_cache, {}),
         *(slow(loss, {}) for loss in (without_adapter, then_without_dropout, on_other_weights)),
-        *(slow(loss, args) for loss in (rescaled, then_without_dropout) for args in ({"fp8": True}, COMPILED)),
+        *(slow(loss, {}) for loss in (scaled_by_numpy, scaled_by_tensor, with_frozen_critic)),
+        *(
+            slow(loss, args)
+            for loss in (rescaled, then_without_dropout, from_cache)
+            for args in ({"fp8": True}, COMPILED)
+        ),
     ],
 )
 def test_a_loss_that_changes_the_model_between_its_calls(job, loss, args):
     plain = job(lora={"dropout": 0.2}, config=WIDE, max_steps=3, **args)
     result = alone(with_loss, plain.but(memory_budget=share_of_ample(alone, plain, 0.9)), loss)
     assert choices(result[2])[-1][0] > 0
-    assert any("may not hold" in line for line in result[2]) == (loss in (from_cache, on_other_weights))
+    assert any("may not hold" in line for line in result[2]) == (
+        loss in (from_cache, on_other_weights, then_without_dropout)
+    )
     assert_identical(result, alone(with_loss, plain, loss))
 
 
