@@ -47,6 +47,7 @@ class Budget:
         self.model_calls = 1  # in one pass, of which a loss of the user's may make several
         self._block_calls, self._unknown, self._fits, self._caches = 0, False, True, NewCaches()
         self._weights: dict[nn.Module, list[int]] = {}  # the ids of each block's, as a pass with foreign code began
+        self._recomputed: set[nn.Module] = set()  # so far in such a pass
         self._say_once = cache(warn_rank_zero)
         self._flags = configured_outputs(fit.model)
         self._trained = [weight.requires_grad for weight in fit.model.parameters()]
@@ -65,7 +66,7 @@ class Budget:
         if first and own_loss and not self._has_room_for_more_calls(plan):
             recomputed = plan.leanest().recomputed  # until it shows how often it calls the model
         self._unknown = not _all_known(coming)
-        self._block_calls, self._weights, before = 0, {}, self._peak()
+        self._block_calls, self._weights, self._recomputed, before = 0, {}, set(), self._peak()
         with ExitStack() as stack:
             for number, block in enumerate(self.fit.blocks):
                 if self._unknown and self.layout.storage == "whole":
@@ -112,6 +113,7 @@ class Budget:
             caching: dict[str, object] = {name: value for name, value in keywords.items() if isinstance(value, Cache)}
             caching |= {"use_cache": True} if caching and keywords.get("use_cache") else {}
             function = partial(checkpoint_with_settings, block, caching, function)
+            self._recomputed.update([block] if recomputes else [])
         with recomputing(block, function if recomputes else None):
             return forward(*positional, **keywords)
 
@@ -126,6 +128,8 @@ class Budget:
         only_written = all(can_fill and self._caches.only_written_by(block, cache) for cache in caches)
         if not only_written or any(isinstance(value, Cache) for value in positional):
             return "get a key-value cache, which your code may read. If it does not, pass use_cache=False to the model"
+        if self._reenters and block in self._recomputed:  # the engine hands out its saved scales in forward order
+            return "run twice in FP8, with the same result. activation_checkpointing=True recomputes every call"
         if not block.training:
             return "are in eval mode"
         if block in self._weights and self._weights[block] != [*map(id, block.parameters())]:

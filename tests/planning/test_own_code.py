@@ -212,9 +212,9 @@ def test_a_loss_that_changes_the_model_between_its_calls(job, loss, args):
     plain = job(lora={"dropout": 0.2}, config=WIDE, max_steps=3, **args)
     result = alone(with_loss, plain.but(memory_budget=share_of_ample(alone, plain, 0.9)), loss)
     assert choices(result[2])[-1][0] > 0
-    assert any("may not hold" in line for line in result[2]) == (
-        loss in (from_cache, on_other_weights, then_without_dropout)
-    )
+    swaps_scales = any("Intel's Transformer Engine" in line for line in result[2])
+    warns = swaps_scales or loss in (from_cache, on_other_weights, then_without_dropout)
+    assert any("may not hold" in line for line in result[2]) == warns
     assert_identical(result, alone(with_loss, plain, loss))
 
 
