@@ -61,11 +61,11 @@ class Budget:
         """Spans a pass, inside the compiler's step."""
         first = self.choice is None
         plan = self._first_plan(coming) if first else self._later_plan(coming)
-        recomputed = self._agree(plan, may_keep=_all_known(coming)).recomputed
+        self._unknown = not all(code.masks_padding or code.is_neftune for code in coming.foreign)
+        recomputed, kept = self._agree(plan, may_keep=not self._unknown)
         own_loss = any(code.module is None and not code.masks_padding for code in coming.foreign)
         if first and own_loss and not self._has_room_for_more_calls(plan):
             recomputed = plan.leanest().recomputed  # until it shows how often it calls the model
-        self._unknown = not _all_known(coming)
         self._block_calls, self._weights, self._recomputed, before = 0, {}, set(), self._peak()
         with ExitStack() as stack:
             for number, block in enumerate(self.fit.blocks):
@@ -73,7 +73,7 @@ class Budget:
                     self._weights[block] = [*map(id, block.parameters())]
                 stack.enter_context(intercept_forward(block, partial(self._call, block, number in recomputed)))
             yield
-        if self.trainer.accelerator.sync_gradients and self._unknown_code_follows():
+        if kept and self.trainer.accelerator.sync_gradients and self._unknown_code_follows():
             self.release()
         self.model_calls = max(self.model_calls, round(self._block_calls / max(self.passes.block_calls, 1)))
         if (peak := self._peak()) > max(before, self.job.limit) and plan.fits:
@@ -221,7 +221,3 @@ class Budget:
         has_state = any(getattr(self._optimizer, "state", {}).values())
         unexplained = self.device.memory().in_use - own.before_first_step - own.moments * has_state
         return max(sum(local(weight).nbytes for weight in weights), unexplained if self.device.has_own_memory else 0)
-
-
-def _all_known(coming: Pass) -> bool:
-    return all(code.masks_padding or code.is_neftune for code in coming.foreign)

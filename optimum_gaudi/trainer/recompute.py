@@ -1,6 +1,6 @@
 """Recomputes a block under code that we do not know, which must not notice.
 
-A loss may scale or disable an adapter, or call `eval`, for one of its calls of the model. By the backward pass the
+A loss may scale or disable an adapter, or freeze weights, for one of its calls of the model. By the backward pass the
 settings are others, and a plain checkpoint would take its gradients from those. It may also read the key-value cache,
 which stock's checkpoints leave empty.
 """

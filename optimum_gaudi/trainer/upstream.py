@@ -190,8 +190,7 @@ def acts_in_loop(trainer: Trainer) -> bool:
     """Whether a script has replaced a method that stock may call at every step."""
     owners = [vars(owner) for owner in (trainer, *type(trainer).__mro__)]
     names = {name for owner in owners for name in owner if inspect.isfunction(getattr(Trainer, name, None))}
-    origins = (foreign_origin(owner.get(name)) for name in names if not _OUTSIDE_STEPS.search(name) for owner in owners)
-    return any(origin and not origin.startswith("trl.trainer.") for origin in origins)
+    return bool(_own_method_beside_trl(trainer, (name for name in names if not _OUTSIDE_STEPS.search(name))))
 
 
 def leaving_zero3_weights(trainer: Trainer) -> AbstractContextManager[None]:
@@ -307,8 +306,12 @@ def kept_evaluation_loaders(trainer: Trainer) -> list[str]:
 
 def own_saving(trainer: Trainer, part: str) -> str | None:
     """The name of an override that may look at that part's files. TRL's writes its model card, and no more."""
+    return _own_method_beside_trl(trainer, _SAVING_METHODS[part])
+
+
+def _own_method_beside_trl(trainer: Trainer, names: Iterable[str]) -> str | None:
     owners = [vars(owner) for owner in (trainer, *type(trainer).__mro__)]
-    found = ((name, foreign_origin(owner.get(name))) for name in _SAVING_METHODS[part] for owner in owners)
+    found = ((name, foreign_origin(owner.get(name))) for name in names for owner in owners)
     return next((name for name, origin in found if origin and not origin.startswith("trl.trainer.")), None)
 
 
